@@ -1,0 +1,1 @@
+"""A stand-in HIP runtime that runs AMDGPU kernels on the CPU; see docs/simulator.md."""

@@ -1,0 +1,81 @@
+#include "calls.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "devices.h"
+#include "report.h"
+
+static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+static bool configured;
+static int fault;
+static struct {
+  char function[64];
+  long nth, seen;
+  int code;
+} injection;
+
+static void set_injection(const char* function, long nth, int code) {
+  snprintf(injection.function, sizeof injection.function, "%s", function ? function : "");
+  injection.nth = nth;
+  injection.seen = 0;
+  injection.code = code;
+}
+
+static void read_settings(void) {
+  const char* setting = getenv("HIPSIM_FAIL");
+  char function[64] = "";
+  long nth = 1;
+  int code = 0;
+  if (setting && *setting) {
+    int fields = sscanf(setting, "%63[^:]:%ld:%d", function, &nth, &code);
+    if (fields < 1 || (fields == 1 && strchr(setting, ':')) || nth < 0) {
+      die("HIPSIM_FAIL must be FUNCTION[:NTH[:CODE]], not '%s'", setting);
+    }
+  }
+  set_injection(function, nth, code);
+  configure_devices();
+  configured = true;
+}
+
+int lock_runtime(void) {
+  pthread_mutex_lock(&mutex);
+  if (!configured) read_settings();
+  return 0;
+}
+
+void unlock_runtime(int* unused) { pthread_mutex_unlock(&mutex); }
+
+int count_call(const char* function, int usual_error) {
+  LOCK_UNTIL_RETURN();
+  tally(TALLY_CALLS, function);
+  if (strcmp(injection.function, function) && strcmp(injection.function, "*")) return 0;
+  if (injection.nth && ++injection.seen != injection.nth) return 0;
+  tally(TALLY_INJECTED, function);
+  return injection.code ? injection.code : usual_error;
+}
+
+int begin_hip_call(const char* function) {
+  RETURN_IF_ERROR(count_call(function, hipErrorUnknown));
+  return device_count() ? fault : hipErrorNoDevice;
+}
+
+void set_sticky_error(int error) {
+  if (!fault) fault = error;
+}
+
+int sticky_error(void) { return fault; }
+
+EXPORT void hipsim_fail(const char* function, long nth, int code) {
+  LOCK_UNTIL_RETURN();
+  set_injection(function, nth, code);
+}
+
+EXPORT void hipsim_reset(void) {
+  LOCK_UNTIL_RETURN();
+  fault = hipSuccess;
+  clear_report();
+  read_settings();
+}
