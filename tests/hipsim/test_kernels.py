@@ -66,6 +66,16 @@ KERNEL void indices(int* out) {
   out[index] = index + gridDim.z;
 }
 
+__device__ __noinline__ int pick(const int* values, int index) {
+  return __shfl_xor(values[index], 1);
+}
+
+KERNEL void private_array(int* out) {
+  int values[100];
+  for (int i = 0; i < 100; i++) values[i] = i * threadIdx.x;
+  out[threadIdx.x] = pick(values, threadIdx.x);
+}
+
 __device__ inline void sync_wave() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
   __builtin_amdgcn_wave_barrier();
@@ -157,6 +167,12 @@ def test_three_dimensions(arch):
     out = allocate(4 * 24 * 105)
     ok(launch(load(SOURCE, arch, "indices"), (2, 3, 4), (7, 5, 3), out))
     np.testing.assert_array_equal(download(out, 24 * 105, np.int32), np.arange(24 * 105) + 4)
+
+
+def test_private_array_and_a_call(arch):
+    out = allocate(256)
+    ok(launch(load(SOURCE, arch, "private_array"), 1, 64, out))
+    np.testing.assert_array_equal(download(out, 64, np.int32), (np.arange(64) ^ 1) ** 2)
 
 
 @pytest.mark.parametrize("steps", [(1, 6), (5, 0)])

@@ -17,7 +17,7 @@ _REMOVALS = (
     r"^@__hip_cuid_.*$",
     # Attribute groups call cross-lane operations pure, and the host would move them about.
     r" #\d+(?=,| \{| !| comdat|$)",
-    r" ?addrspace\(\d+\)",
+    r",? ?addrspace\(\d+\)",
     r" byref\([^)]*\)",
     r" immarg\b",
     # Other threads write through the same pointers while this one waits at a barrier.
