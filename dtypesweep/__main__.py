@@ -1,0 +1,3 @@
+from dtypesweep.cli.main import main
+
+main()

@@ -1,0 +1,34 @@
+"""Array types, and the position-keyed hash that identifies an array's contents."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+WORD_MASK = (1 << 64) - 1
+_POSITION_STEP = 0x9E3779B97F4A7C15
+_CACHED_WORDS = 1 << 15
+_POSITION_KEYS = np.arange(1, _CACHED_WORDS + 1, dtype=np.uint64) * np.uint64(_POSITION_STEP)
+
+
+def mix(words: Array) -> Array:
+    """SplitMix64's finaliser, in place. kernels/hash.h has the same function."""
+    words ^= words >> np.uint64(30)
+    words *= np.uint64(0xBF58476D1CE4E5B9)
+    words ^= words >> np.uint64(27)
+    words *= np.uint64(0x94D049BB133111EB)
+    words ^= words >> np.uint64(31)
+    return words
+
+
+def hash_words(words: Array, first: int = 0) -> int:
+    """The sum of mix(word + (position + 1) × step) modulo 2⁶⁴, so that parts can be added."""
+    total = 0
+    for start in range(0, len(words), _CACHED_WORDS):
+        keyed = words[start : start + _CACHED_WORDS].astype(np.uint64)
+        keyed += _POSITION_KEYS[: len(keyed)]
+        keyed += np.uint64((first + start) * _POSITION_STEP & WORD_MASK)
+        total += int(mix(keyed).sum())
+    return total & WORD_MASK

@@ -1,0 +1,35 @@
+"""The errors and warnings that callers can tell apart."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class DtypesweepError(Exception):
+    """Base of every error that the package raises on purpose."""
+
+
+class InputError(DtypesweepError, ValueError):
+    """A bad argument or a bad file. The message names the cause."""
+
+
+class BackendError(DtypesweepError):
+    """A runtime that is present failed to compile, launch, allocate or copy."""
+
+
+class BackendUnavailable(DtypesweepError):
+    """A backend's bindings, library or device is absent."""
+
+    def __init__(self, reason: str, cure: str = "") -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.cure = cure
+
+
+class DtypesweepWarning(UserWarning):
+    """Something changed the result without stopping it, such as a saturated weight."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A clause that names the nearest choice, or nothing."""
+    nearest = difflib.get_close_matches(word, list(choices), n=1)
+    return f" (did you mean {nearest[0]}?)" if nearest else ""

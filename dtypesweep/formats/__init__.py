@@ -1,0 +1,1 @@
+"""How weights are stored: the registry, rounding rules, scales and bit packing."""

@@ -1,0 +1,354 @@
+"""The rounding rule of each family of dtypes. kernels/formats.h holds the device's twin of each.
+
+A weight's value is `level(code) × scale + offset`. The scale and offset follow from the range
+`low … high` of the weight's group. Codes are unsigned integers of the family's width.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from dtypesweep.arrays import Array
+
+# Weights of scaled dtypes are clipped to this, so that `high - low` stays finite.
+SCALED_LIMIT = 2.0**126
+# Above this width float32 cannot count the codes, so they are computed in float64.
+NARROW_BITS = 16
+_E8M0_BIAS = 127
+
+
+def _round_away(values: Array) -> Array:
+    """Adds the largest number below a half: adding a half itself would carry 0.49999997 to 1."""
+    half = values.dtype.type(0.5)
+    values += np.copysign(np.nextafter(half, values.dtype.type(0)), values)
+    return np.trunc(values, out=values)
+
+
+def _ratio(values: Array, divisor: Array) -> Array:
+    """values / divisor, and +0 where the divisor is zero."""
+    with np.errstate(over="ignore"):
+        if divisor.all():
+            return values / divisor
+        quotient = values / np.where(divisor == 0, 1, divisor)
+    return np.where(divisor == 0, 0, quotient)
+
+
+def _top(low: Array, high: Array) -> Array:
+    return np.maximum(np.abs(low), np.abs(high))
+
+
+def _largest_float64_up_to(count: int) -> float:
+    return float(count) if int(float(count)) <= count else float(np.nextafter(float(count), 0))
+
+
+class Family(ABC):
+    bits: int
+    scale_bytes = 4
+    has_offset = False
+    # A block size that the format fixes, whatever scale was asked for.
+    block: int | None = None
+
+    @property
+    def limit(self) -> float:
+        """Weights beyond this magnitude saturate."""
+        return SCALED_LIMIT
+
+    @property
+    def code_type(self) -> np.dtype[Any]:
+        return np.dtype(f"<u{max(self.bits // 8, 1)}" if self.bits <= 64 else "V16")
+
+    @property
+    @abstractmethod
+    def level_bits(self) -> int:
+        """The significant bits that a level can have."""
+
+    @property
+    @abstractmethod
+    def device_type(self) -> str:
+        """The type in kernels/formats.h."""
+
+    @property
+    @abstractmethod
+    def description(self) -> str: ...
+
+    @abstractmethod
+    def codes(self, weights: Array, low: Array, high: Array) -> Array: ...
+
+    @abstractmethod
+    def levels(self, codes: Array) -> Array:
+        """A new float32 array."""
+
+    def scales(self, low: Array, high: Array) -> Array:
+        """As stored."""
+        return _top(low, high)
+
+    def factors(self, scales: Array) -> Array:
+        """Stored scales as float32."""
+        return scales
+
+    def values(self, codes: Array, scales: Array | None, offsets: Array | None) -> Array:
+        values = self.levels(codes)
+        if scales is not None:
+            values *= self.factors(scales)
+        if offsets is not None:
+            values += offsets
+        return values
+
+
+@dataclass(frozen=True)
+class Plain(Family):
+    """A float or complex type of NumPy or ml_dtypes, with no scale."""
+
+    type_name: str
+    scale_bytes = 0
+
+    @cached_property
+    def _type(self) -> np.dtype[Any]:
+        return np.dtype(getattr(ml_dtypes, self.type_name, self.type_name))
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "bits", self._type.itemsize * 8)
+
+    @property
+    def limit(self) -> float:
+        return float(ml_dtypes.finfo(self._type).max)
+
+    @property
+    def level_bits(self) -> int:
+        return min(int(ml_dtypes.finfo(self._type).nmant) + 1, 24)
+
+    @property
+    def device_type(self) -> str:
+        return self.type_name.capitalize()
+
+    @property
+    def description(self) -> str:
+        return "real part" if self._type.kind == "c" else "float"
+
+    def codes(self, weights: Array, low: Array, high: Array) -> Array:
+        return weights.astype(self._type).view(self.code_type)
+
+    def levels(self, codes: Array) -> Array:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return codes.view(self._type).real.astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Minifloat(Family):
+    """A float of 8 bits or fewer, named as in ml_dtypes, scaled so that its largest is `top`."""
+
+    type_name: str
+
+    @cached_property
+    def _info(self) -> Any:
+        return ml_dtypes.finfo(getattr(ml_dtypes, self.type_name))
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "bits", int(self._info.bits))
+
+    @cached_property
+    def _table(self) -> Array:
+        return np.arange(1 << self.bits, dtype=np.uint8).view(self._info.dtype).astype(np.float32)
+
+    @property
+    def _specials(self) -> str:
+        if np.isinf(self._table).any():
+            return "IEEE"
+        if np.isnan(self._table[1 << (self.bits - 1)]):
+            return "NAN_FOR_NEGATIVE_ZERO"
+        return "NAN_AT_TOP" if np.isnan(self._table[-1]) else "FINITE"
+
+    @property
+    def level_bits(self) -> int:
+        return int(self._info.nmant) + 1
+
+    @property
+    def device_type(self) -> str:
+        info = self._info
+        return f"Minifloat<{info.nexp}, {info.nmant}, {1 - info.minexp}, {self._specials}>"
+
+    @property
+    def description(self) -> str:
+        return self.type_name.partition("_")[2]
+
+    def scales(self, low: Array, high: Array) -> Array:
+        return _top(low, high) / np.float32(self._info.max)
+
+    def codes(self, weights: Array, low: Array, high: Array) -> Array:
+        scaled = _ratio(weights, self.factors(self.scales(low, high)))
+        largest = np.float32(self._info.max)
+        # ml_dtypes turns an overflow into NaN.
+        return np.clip(scaled, -largest, largest, out=scaled).astype(self._info.dtype).view("u1")
+
+    def levels(self, codes: Array) -> Array:
+        return self._table.take(codes, mode="wrap")
+
+
+@dataclass(frozen=True)
+class Microscaled(Minifloat):
+    """OCP MX: blocks of 32 minifloats share a power of two, stored in one byte (E8M0)."""
+
+    scale_bytes = 1
+    block = 32
+
+    @property
+    def device_type(self) -> str:
+        return f"Microscaled<{super().device_type}>"
+
+    @property
+    def description(self) -> str:
+        return f"OCP MX {super().description}"
+
+    def scales(self, low: Array, high: Array) -> Array:
+        top_exponent = _top(low, high).view(np.int32) >> 23
+        largest_exponent = int(np.log2(float(self._info.max)))
+        return np.maximum(top_exponent - largest_exponent, 0).astype(np.uint8)
+
+    def factors(self, scales: Array) -> Array:
+        return np.ldexp(np.float32(1), scales.astype(np.int32) - _E8M0_BIAS)
+
+
+# QLoRA's levels (Dettmers et al., arXiv 2305.14314).
+# fmt: off
+_NF4_LEVELS = np.array([
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
+    -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
+    0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+], np.float32)
+# fmt: on
+
+
+@dataclass(frozen=True)
+class NormalFloat4(Family):
+    bits = 4
+    level_bits = 24
+    device_type = "NormalFloat4"
+    description = "QLoRA's 16 levels"
+
+    @cached_property
+    def _thresholds(self) -> Array:
+        """The last float32 that is no nearer to the upper of two neighbouring levels."""
+        middles = (_NF4_LEVELS[:-1].astype(np.float64) + _NF4_LEVELS[1:]) / 2
+        rounded = middles.astype(np.float32)
+        return np.where(rounded > middles, np.nextafter(rounded, np.float32(-2)), rounded)
+
+    def codes(self, weights: Array, low: Array, high: Array) -> Array:
+        top = _top(low, high)
+        scaled = _ratio(weights, top)
+        codes = np.zeros(scaled.shape, np.uint8)
+        for threshold in self._thresholds:
+            codes += (scaled > threshold).view(np.uint8)
+        return codes if top.all() else codes * (top != 0)
+
+    def levels(self, codes: Array) -> Array:
+        return _NF4_LEVELS.take(codes, mode="wrap")
+
+
+@dataclass(frozen=True)
+class _Integer(Family):
+    bits: int
+
+    @property
+    def level_bits(self) -> int:
+        return min(self.bits, 24)
+
+    @property
+    def device_type(self) -> str:
+        return f"{type(self).__name__}<{self.bits}>"
+
+    @property
+    def _arithmetic(self) -> type[np.floating[Any]]:
+        return np.float32 if self.bits <= NARROW_BITS else np.float64
+
+    def _step(self, extent: Array, steps: int) -> Array:
+        step: Array = extent.astype(self._arithmetic) / self._arithmetic(steps)
+        return step.astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Signed(_Integer):
+    """Symmetric two's complement: the most negative code is never written."""
+
+    description = "symmetric integer"
+
+    @property
+    def _largest(self) -> int:
+        return (1 << (self.bits - 1)) - 1
+
+    @property
+    def _signed_type(self) -> np.dtype[Any]:
+        return np.dtype(f"<i{self.code_type.itemsize}")
+
+    def scales(self, low: Array, high: Array) -> Array:
+        return self._step(_top(low, high), self._largest)
+
+    def codes(self, weights: Array, low: Array, high: Array) -> Array:
+        scaled = _ratio(weights, self.scales(low, high).astype(self._arithmetic))
+        largest = _largest_float64_up_to(self._largest)
+        return self._wrapped(_round_away(np.clip(scaled, -largest, largest, out=scaled)))
+
+    def _wrapped(self, integers: Array) -> Array:
+        codes = integers.astype(self._signed_type).view(self.code_type)
+        return codes & np.uint8((1 << self.bits) - 1) if self.bits < 8 else codes
+
+    def levels(self, codes: Array) -> Array:
+        if self.bits >= 8:
+            return codes.view(self._signed_type).astype(np.float32)
+        sign = np.uint8(1 << (self.bits - 1))
+        return ((codes ^ sign) - sign).view(np.int8).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Ternary(Signed):
+    bits: int = 2
+    device_type = "Ternary"
+    description = "-1, 0 or +1"
+
+    def codes(self, weights: Array, low: Array, high: Array) -> Array:
+        scaled = _ratio(weights, _top(low, high))
+        return self._wrapped((scaled > 0.5).view(np.int8) - (scaled < -0.5).view(np.int8))
+
+
+@dataclass(frozen=True)
+class Unsigned(_Integer):
+    has_offset = True
+    description = "integer above the minimum"
+
+    @property
+    def _largest(self) -> int:
+        return (1 << self.bits) - 1
+
+    def scales(self, low: Array, high: Array) -> Array:
+        return self._step(high.astype(self._arithmetic) - low, self._largest)
+
+    def codes(self, weights: Array, low: Array, high: Array) -> Array:
+        low = low.astype(self._arithmetic)
+        scaled = _ratio(weights - low, high - low)
+        with np.errstate(over="ignore"):
+            scaled *= self._arithmetic(self._largest)
+        np.clip(scaled, 0, _largest_float64_up_to(self._largest), out=scaled)
+        return _round_away(scaled).astype(self.code_type)
+
+    def levels(self, codes: Array) -> Array:
+        return codes.astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Binary(Family):
+    """The code is the sign bit."""
+
+    bits = 1
+    level_bits = 1
+    device_type = "Binary"
+    description = "-1 or +1"
+
+    def codes(self, weights: Array, low: Array, high: Array) -> Array:
+        return (weights < 0).view(np.uint8)
+
+    def levels(self, codes: Array) -> Array:
+        return (1 - 2 * codes.view(np.int8)).astype(np.float32)

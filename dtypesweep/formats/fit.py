@@ -1,0 +1,70 @@
+"""The range that gives a group of weights the least squared error."""
+
+import numpy as np
+
+from dtypesweep.arrays import Array
+from dtypesweep.formats.families import NARROW_BITS, SCALED_LIMIT, Family
+
+Range = tuple[Array, Array]
+
+# Narrow dtypes gain from clipping hard, wide ones from clipping a little, and a float's grid
+# can also fall better on a range that is too wide.
+_STRETCHES = (2.0, 1.4, 1.2, 1.1, 0.98, 0.95, 0.9, *(0.84**step for step in range(1, 15)))
+_REFINEMENTS = 3
+
+
+def round_trip(family: Family, groups: Array, low: Array, high: Array) -> Array:
+    codes = family.codes(groups, low, high)
+    return family.values(codes, family.scales(low, high), low if family.has_offset else None)
+
+
+def squared_error(groups: Array, values: Array) -> Array:
+    difference = np.subtract(values, groups, dtype=np.float64)
+    error: Array = np.einsum("...i,...i", difference, difference)
+    return error[..., None]
+
+
+def _regressed(family: Family, groups: Array, low: Array, high: Array) -> Range:
+    """The least-squares range for the codes that the present range gives."""
+    values = round_trip(family, groups, low, high).astype(np.float64)
+    value_centre, weight_centre = _centre(family, values), _centre(family, groups)
+    values -= value_centre
+    energy = (values * values).sum(-1, keepdims=True)
+    slope = (values * groups).sum(-1, keepdims=True) / np.where(energy == 0, 1, energy)
+    slope = np.where(slope > 0, slope, 1)
+    return (
+        (low - value_centre) * slope + weight_centre,
+        (high - value_centre) * slope + weight_centre,
+    )
+
+
+def _centre(family: Family, groups: Array) -> Array:
+    if not family.has_offset:
+        return np.zeros(1)
+    mean: Array = groups.mean(-1, keepdims=True, dtype=np.float64)
+    return mean
+
+
+def least_squares_range(family: Family, groups: Array, low: Array, high: Array) -> Range:
+    """Searches along the last axis from the extremes, which stay unless something beats them."""
+    if family.bits > NARROW_BITS:
+        return low, high
+    best = low, high
+    least = squared_error(groups, round_trip(family, groups, low, high))
+
+    def consider(candidate: Range) -> None:
+        nonlocal best, least
+        new_low, new_high = (
+            np.clip(end, -SCALED_LIMIT, SCALED_LIMIT).astype(np.float32) for end in candidate
+        )
+        error = squared_error(groups, round_trip(family, groups, new_low, new_high))
+        better = error < least
+        least = np.where(better, error, least)
+        best = np.where(better, new_low, best[0]), np.where(better, new_high, best[1])
+
+    centre = _centre(family, groups)
+    for stretch in _STRETCHES:
+        consider(((low - centre) * stretch + centre, (high - centre) * stretch + centre))
+    for _ in range(_REFINEMENTS):
+        consider(_regressed(family, groups, *best))
+    return best

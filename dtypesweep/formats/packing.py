@@ -1,0 +1,49 @@
+"""Codes to and from a little-endian bit stream with no padding."""
+
+from typing import Any
+
+import numpy as np
+
+from dtypesweep.arrays import Array
+
+_CODES_A_WORD = 8
+
+
+def _merges(bits: int) -> list[tuple[np.uint64, np.uint64, np.uint64]]:
+    """Three steps that join neighbouring fields: masks of the two halves, and the gap between."""
+    steps = []
+    for joined in (1, 2, 4):
+        lower = sum(((1 << bits * joined) - 1) << start for start in range(0, 64, 16 * joined))
+        gap = (8 - bits) * joined
+        steps.append((np.uint64(lower), np.uint64(lower << bits * joined), np.uint64(gap)))
+    return steps
+
+
+def _padded(array: Array, multiple: int) -> Array:
+    short = -len(array) % multiple
+    return np.concatenate([array, np.zeros(short, np.uint8)]) if short else array
+
+
+def pack(codes: Array, bits: int) -> Array:
+    flat = np.ascontiguousarray(codes).reshape(-1)
+    if bits >= 8:
+        return flat.view(np.uint8)
+    words = _padded(flat, _CODES_A_WORD).view("<u8")
+    for lower, upper, gap in _merges(bits):
+        words = (words & lower) | ((words >> gap) & upper)
+    stream = np.ndarray(len(words), f"V{bits}", words.data, strides=(8,)).copy()
+    return stream.view(np.uint8)[: -(-len(flat) * bits // 8)]
+
+
+def unpack(stream: Array, bits: int, count: int, code_type: np.dtype[Any]) -> Array:
+    if bits >= 8:
+        return stream[: count * bits // 8].view(code_type)
+    word_count = -(-count // _CODES_A_WORD)
+    # Overlapping 8-byte reads; the masks drop what belongs to the next word.
+    source = np.zeros(word_count * bits + 8, np.uint8)
+    used = -(-count * bits // 8)
+    source[:used] = stream[:used]
+    words: Array = np.ndarray(word_count, "<u8", source.data, strides=(bits,)).copy()
+    for lower, upper, gap in reversed(_merges(bits)):
+        words = (words & lower) | ((words & upper) << gap)
+    return words.view(np.uint8)[:count]

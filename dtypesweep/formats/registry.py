@@ -1,0 +1,102 @@
+"""Every dtype, one row each."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from dtypesweep.errors import InputError, suggest
+from dtypesweep.formats.families import (
+    Binary,
+    Family,
+    Microscaled,
+    Minifloat,
+    NormalFloat4,
+    Plain,
+    Signed,
+    Ternary,
+    Unsigned,
+)
+
+
+@dataclass(frozen=True)
+class DType:
+    name: str
+    family: Family
+    aliases: tuple[str, ...] = ()
+
+    @property
+    def bits(self) -> int:
+        return self.family.bits
+
+    @property
+    def extended(self) -> bool:
+        return self in EXTENDED
+
+
+STANDARD = (
+    DType("float64", Plain("float64"), ("fp64", "f64", "double")),
+    DType("float32", Plain("float32"), ("fp32", "f32", "float")),
+    DType("float16", Plain("float16"), ("fp16", "f16", "half")),
+    DType("bfloat16", Plain("bfloat16"), ("bf16",)),
+    DType("fp8e4m3", Minifloat("float8_e4m3fn"), ("float8_e4m3fn", "e4m3")),
+    DType("fp8e5m2", Minifloat("float8_e5m2"), ("float8_e5m2", "e5m2")),
+    DType("int64", Signed(64), ("i64",)),
+    DType("int32", Signed(32), ("i32",)),
+    DType("int16", Signed(16), ("i16",)),
+    DType("int8", Signed(8), ("i8",)),
+    DType("uint64", Unsigned(64), ("u64",)),
+    DType("uint32", Unsigned(32), ("u32",)),
+    DType("uint16", Unsigned(16), ("u16",)),
+    DType("uint8", Unsigned(8), ("u8",)),
+    DType("int4", Signed(4), ("i4",)),
+    DType("uint4", Unsigned(4), ("u4",)),
+    DType("fp4", Minifloat("float4_e2m1fn"), ("float4_e2m1fn", "fp4e2m1")),
+    DType("int2", Signed(2), ("i2",)),
+    DType("uint2", Unsigned(2), ("u2",)),
+    DType("ternary", Ternary()),
+    DType("binary", Binary()),
+    DType("int", Signed(64)),
+    DType("uint", Unsigned(64)),
+    DType("uintptr", Unsigned(64)),
+    DType("complex64", Plain("complex64"), ("c64",)),
+    DType("complex128", Plain("complex128"), ("c128",)),
+    DType("nf4", NormalFloat4()),
+    DType("fp6", Minifloat("float6_e3m2fn"), ("float6_e3m2fn", "fp6e3m2")),
+    DType("int6", Signed(6), ("i6",)),
+    DType("uint6", Unsigned(6), ("u6",)),
+    DType("int5", Signed(5), ("i5",)),
+    DType("uint5", Unsigned(5), ("u5",)),
+    DType("int3", Signed(3), ("i3",)),
+    DType("uint3", Unsigned(3), ("u3",)),
+)
+
+EXTENDED = (
+    DType("fp8e4m3fnuz", Minifloat("float8_e4m3fnuz"), ("float8_e4m3fnuz",)),
+    DType("fp8e5m2fnuz", Minifloat("float8_e5m2fnuz"), ("float8_e5m2fnuz",)),
+    DType("fp6e2m3", Minifloat("float6_e2m3fn"), ("float6_e2m3fn",)),
+    DType("mxfp8", Microscaled("float8_e4m3fn")),
+    DType("mxfp6", Microscaled("float6_e3m2fn")),
+    DType("mxfp4", Microscaled("float4_e2m1fn")),
+)
+
+_BY_NAME = {name: dtype for dtype in STANDARD + EXTENDED for name in (dtype.name, *dtype.aliases)}
+_SETS = {"all": STANDARD, "extended": EXTENDED}
+
+
+def find_dtype(name: str) -> DType:
+    key = name.strip().lower()
+    if key not in _BY_NAME:
+        raise InputError(
+            f"unknown dtype {name.strip()!r}{suggest(key, _BY_NAME)}; `dtypesweep list` shows them"
+        )
+    return _BY_NAME[key]
+
+
+def select_dtypes(names: str | Iterable[str]) -> list[DType]:
+    """Names, aliases, `all` and `extended`, with commas or not; each dtype once, as ordered."""
+    chosen: list[DType] = []
+    for entry in [names] if isinstance(names, str) else names:
+        for name in entry.split(","):
+            chosen += _SETS.get(name.strip().lower()) or [find_dtype(name)]
+    if not chosen:
+        raise InputError("no dtype was named")
+    return list(dict.fromkeys(chosen))

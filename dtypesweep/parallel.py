@@ -1,0 +1,45 @@
+"""Threads over blocks of rows. NumPy releases the interpreter lock inside its loops."""
+
+import functools
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Few enough that a block's temporaries stay in a core's cache.
+BLOCK_ELEMENTS = 1 << 18
+# Past this, threads only queue for the interpreter lock.
+_MOST_THREADS = 12
+_THREAD_NAME = "dtypesweep-rows"
+
+
+def core_count() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def spans(stop: int, step: int, start: int = 0) -> list[slice]:
+    return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]
+
+
+def row_blocks(rows: int, columns: int, elements: int = BLOCK_ELEMENTS) -> list[slice]:
+    """Blocks that start at multiples of 8 rows, so on a whole byte at any bit width."""
+    return spans(rows, max(8, elements // max(columns, 1) // 8 * 8))
+
+
+@functools.cache
+def _pool(process_id: int) -> ThreadPoolExecutor:
+    """Keyed by process, since a forked child inherits no threads."""
+    return ThreadPoolExecutor(min(core_count(), _MOST_THREADS), _THREAD_NAME)
+
+
+def thread_map(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    nested = threading.current_thread().name.startswith(_THREAD_NAME)
+    if nested or len(items) < 2:
+        return [work(item) for item in items]
+    return list(_pool(os.getpid()).map(work, items))

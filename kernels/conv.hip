@@ -1,0 +1,43 @@
+// Causal depthwise convolution of WIDTH taps, then SiLU. A thread takes SPAN tokens of a channel.
+// The state is the WIDTH - 1 inputs before a sequence. Only the thread of a sequence's first span
+// reads it, so that thread can also replace it.
+
+// clang-format off
+#include "portable.h"
+#include "activations.h"
+// clang-format on
+
+constexpr int THREADS = 128;
+constexpr int PAST = WIDTH - 1;
+static_assert(SPAN >= PAST, "later spans must not reach into the state");
+
+KERNEL(THREADS, 1)
+conv(View x, View weight, View bias, View state, View out, int sequences, int length,
+     int channels) {
+  admit_next_kernel();
+  const int spans = ceil_div(length, SPAN);
+  const int channel = global_thread() % channels;
+  const int first = global_thread() / channels % spans * SPAN;
+  const i64 sequence = global_thread() / channels / spans;
+  await_previous_kernel();
+  if (sequence >= sequences) return;
+  auto input = [&](int time) {
+    if (time < 0) return state(sequence * PAST + PAST + time, channel);
+    return time < length ? x(sequence * length + time, channel) : 0.0f;
+  };
+
+  float window[PAST + SPAN], taps[WIDTH], last[WIDTH];
+  UNROLL for (int i = 0; i < PAST + SPAN; ++i) window[i] = input(first - PAST + i);
+  UNROLL for (int tap = 0; tap < WIDTH; ++tap) taps[tap] = weight(channel, tap);
+  const float start = bias ? bias(0, channel) : 0.0f;
+  if (first == 0) {
+    UNROLL for (int i = 0; i < PAST; ++i) last[i] = input(length - PAST + i);
+    UNROLL for (int i = 0; i < PAST; ++i) state(sequence * PAST + i, channel) = last[i];
+  }
+  UNROLL for (int i = 0; i < SPAN; ++i) {
+    if (first + i >= length) break;
+    float sum = start;
+    UNROLL for (int tap = 0; tap < WIDTH; ++tap) sum = fmaf(taps[tap], window[i + tap], sum);
+    out(sequence * length + first + i, channel) = silu(sum);
+  }
+}

@@ -1,0 +1,24 @@
+// Small kernels with one thread an element.
+
+// clang-format off
+#include "portable.h"
+#include "epilogue.h"
+// clang-format on
+
+constexpr int THREADS = 256;
+
+KERNEL(THREADS, 1) copy_view(View source, View out, int rows, int columns) {
+  begin_kernel();
+  const i64 row = global_thread() / columns, column = global_thread() % columns;
+  if (row < rows) out(row, column) = source(row, column);
+}
+
+// Finishes a linear whose steps were split (split.h).
+KERNEL(THREADS, 1) sum_parts(View parts, int count, Epilogue finish, int tokens, int rows) {
+  begin_kernel();
+  const i64 token = global_thread() / rows, row = global_thread() % rows;
+  if (token >= tokens) return;
+  float sum = 0.0f;
+  for (i64 part = 0; part < count; ++part) sum += parts(part * tokens + token, row);
+  finish(token, row, sum);
+}

@@ -1,0 +1,25 @@
+// Decodes the rows that token ids name, one thread a run.
+
+// clang-format off
+#include "portable.h"
+#include "packed.h"
+// clang-format on
+
+constexpr int THREADS = 128;
+
+KERNEL(THREADS, 1) embed(Packed matrix, View ids, View out, int tokens) {
+  Format::prepare();
+  begin_kernel();
+  const int runs = matrix.steps * RUNS_A_STEP;
+  const int quarter = threadIdx.x % QUARTERS;
+  const int index = global_thread() / QUARTERS % runs;
+  const i64 token = global_thread() / QUARTERS / runs;
+  if (token >= tokens) return;
+  const int row = bits_of(ids(token, 0));
+  const int first = first_column(index, quarter);
+  const Run run = load_run(matrix.slot(row, quarter), index);
+  UNROLL for (int i = 0; i < RUN; ++i) {
+    const float value = matrix.affine(row, first + i / SEGMENT * SEGMENT)(run.level(i));
+    if (first + i < matrix.columns) out(token, first + i) = value;
+  }
+}

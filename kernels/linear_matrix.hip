@@ -1,0 +1,178 @@
+// Linear on matrix cores. A wave takes ROW_TILES x 16 rows and the block's BLOCK_TOKENS tokens.
+// Weights go from memory to registers and are decoded there; inputs stream through shared memory.
+//
+// With SCALE_SUMS the cores multiply bare levels, which bfloat16 holds exactly, and a step's sums
+// are scaled afterwards. Otherwise whole weights are split into WEIGHT_TERMS terms. Either way a
+// step's sums leave the cores for float32 adders, since the cores truncate as they accumulate.
+
+// clang-format off
+#include "portable.h"
+#include "packed.h"
+#include "terms.h"
+#include "epilogue.h"
+#include "split.h"
+// clang-format on
+
+constexpr int THREADS = 256;
+constexpr int WAVE_ROWS = ROW_TILES * CORE_ROWS;
+constexpr int BLOCK_ROWS = THREADS / WAVE * WAVE_ROWS;
+constexpr int TOKEN_TILES = BLOCK_TOKENS / TILE_TOKENS;
+constexpr int STAGES = 3;
+constexpr int STAGE_SLICES = 64 / BLOCK_TOKENS;
+constexpr int STAGE_SLOTS = STAGE_SLICES * SLICE_SLOTS;
+constexpr int SLICES_A_RUN = RUN / SLICE;
+constexpr bool FETCH_AHEAD = ROW_TILES * WEIGHT_PIECES * RUN_WORDS <= 32;
+
+struct WaveSums {
+  float at[ROW_TILES][TOKEN_TILES][TILE_SUMS];
+};
+
+struct Fetched {
+  Run runs[ROW_TILES][WEIGHT_PIECES];
+  Affine affines[ROW_TILES][WEIGHT_PIECES][SEGMENTS];
+};
+
+struct Terms {
+  Pieces at[ROW_TILES][WEIGHT_TERMS][WEIGHT_PIECES];
+};
+
+// The level nearest to a weight of zero. Counting from there keeps sums from cancelling.
+DEVICE float zero_level(Affine affine) {
+  if (!Format::OFFSET) return 0.0f;
+  const float level = rintf(-affine.offset * fast_reciprocal(affine.scale));
+  return fminf(fmaxf(level, 0.0f), (float)((1 << (BITS <= 8 ? BITS : 0)) - 1));
+}
+
+DEVICE void fetch_weights(const Packed& matrix, int first_row, int index, Fetched& into) {
+  const int lane = threadIdx.x % WAVE;
+  UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
+    UNROLL for (int piece = 0; piece < WEIGHT_PIECES; ++piece) {
+      const int row = matrix.inside(first_row + tile * CORE_ROWS + weight_row(lane, piece));
+      const int quarter = weight_quarter(lane, piece);
+      into.runs[tile][piece] = load_run(matrix.slot(row, quarter), index);
+      UNROLL for (int s = 0; s * SEGMENT < RUN; ++s) {
+        const int column = first_column(index, quarter) + s * SEGMENT;
+        into.affines[tile][piece][s] = matrix.affine(row, column);
+      }
+    }
+  }
+}
+
+DEVICE Terms decode_slice(const Fetched& weights, int first) {
+  Terms terms;
+  UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
+    UNROLL for (int piece = 0; piece < WEIGHT_PIECES; ++piece) {
+      const Affine affine = weights.affines[tile][piece][first / SEGMENT];
+      float values[SLICE];
+      UNROLL for (int i = 0; i < SLICE; ++i) {
+        const float level = weights.runs[tile][piece].level(first + i);
+        values[i] = SCALE_SUMS ? level - zero_level(affine) : affine(level);
+      }
+      UNROLL for (int term = 0; term < WEIGHT_TERMS; ++term) {
+        terms.at[tile][term][piece] = take_term(values);
+      }
+    }
+  }
+  return terms;
+}
+
+// Products of two small terms are below float32's precision, and are left out.
+DEVICE void multiply_slice(const Terms& weights, const Pieces* slice, WaveSums& sums) {
+  UNROLL for (int term = INPUT_TERMS - 1; term >= 0; --term) {
+    UNROLL for (int t = 0; t < TOKEN_TILES; ++t) {
+      Pieces inputs[INPUT_PIECES];
+      UNROLL for (int piece = 0; piece < INPUT_PIECES; ++piece) {
+        const int slot = t * TILE_TOKENS * QUARTERS + lane_input_slot(threadIdx.x % WAVE, piece);
+        inputs[piece] = slice[term * TERM_SLOTS + slot];
+      }
+      UNROLL for (int w = 0; w < WEIGHT_TERMS && w + term < INPUT_TERMS; ++w) {
+        UNROLL for (int i = 0; i < 2 * ROW_TILES; ++i) {
+          multiply(weights.at[i % ROW_TILES][w], inputs, i / ROW_TILES, sums.at[i % ROW_TILES][t]);
+        }
+      }
+    }
+  }
+}
+
+DEVICE void add_step(const Packed& matrix, int first_row, int step, const float* input_sums,
+                     const WaveSums& partial, WaveSums& sums) {
+  const int lane = threadIdx.x % WAVE;
+  UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
+    UNROLL for (int i = 0; i < TILE_SUMS; ++i) {
+      const int row = matrix.inside(first_row + tile * CORE_ROWS + sum_row(lane, i));
+      const Affine affine = SCALE_SUMS ? matrix.affine(row, step * STEP) : Affine{1.0f, 0.0f};
+      UNROLL for (int t = 0; t < TOKEN_TILES; ++t) {
+        float& sum = sums.at[tile][t][i];
+        sum = fmaf(partial.at[tile][t][i], affine.scale, sum);
+        if (SCALE_SUMS && Format::OFFSET) {
+          const float input_sum = input_sums[t * TILE_TOKENS + sum_token(lane, i)];
+          sum = fmaf(affine(zero_level(affine)), input_sum, sum);
+        }
+      }
+    }
+  }
+}
+
+KERNEL(THREADS, RESIDENT_BLOCKS)
+linear_matrix(Packed matrix, const Pieces* inputs, const float* step_sums, Epilogue finish,
+              int tokens, int part_steps) {
+  __shared__ Pieces stages[STAGES][STAGE_SLOTS];
+  const Share share = share_of_block(matrix, tokens, part_steps, BLOCK_TOKENS, BLOCK_ROWS);
+  const int lane = threadIdx.x % WAVE, first_row = share.first_row + threadIdx.x / WAVE * WAVE_ROWS;
+  const i64 token_steps = (i64)(share.first_token / BLOCK_TOKENS) * matrix.steps;
+  inputs += (token_steps + share.first_step) * SLICES_A_STEP * SLICE_SLOTS;
+  const int stage_count = (share.end_step - share.first_step) * SLICES_A_STEP / STAGE_SLICES;
+  auto begin_stage = [&](int stage) {
+    if (stage < stage_count) {
+      UNROLL for (int i = 0; i < STAGE_SLOTS; i += THREADS) {
+        begin_copy(&stages[stage % STAGES][i + threadIdx.x],
+                   inputs + (i64)stage * STAGE_SLOTS + i + threadIdx.x);
+      }
+    }
+    end_copy_group();
+  };
+
+  admit_next_kernel();
+  Fetched next, weights;
+  if (FETCH_AHEAD) fetch_weights(matrix, first_row, share.first_step * RUNS_A_STEP, next);
+  Format::prepare();
+  await_previous_kernel();
+  int stage = 0;
+  UNROLL for (int ahead = 0; ahead < STAGES - 1; ++ahead) begin_stage(ahead);
+
+  WaveSums sums = {};
+  for (int step = share.first_step; step < share.end_step; ++step) {
+    WaveSums partial = {};
+    UNROLL for (int slice = 0; slice < SLICES_A_STEP; ++slice) {
+      if (slice % SLICES_A_RUN == 0) {
+        const int index = step * RUNS_A_STEP + slice / SLICES_A_RUN;
+        if (!FETCH_AHEAD) fetch_weights(matrix, first_row, index, next);
+        weights = next;
+        if (FETCH_AHEAD && index + 1 < share.end_step * RUNS_A_STEP) {
+          fetch_weights(matrix, first_row, index + 1, next);
+        }
+      }
+      const Terms terms = decode_slice(weights, slice % SLICES_A_RUN * SLICE);
+      if (slice % STAGE_SLICES == 0) {
+        await_copy_groups<STAGES - 2>();
+        __syncthreads();
+        begin_stage(stage + STAGES - 1);
+      }
+      multiply_slice(terms, &stages[stage % STAGES][slice % STAGE_SLICES * SLICE_SLOTS], partial);
+      if ((slice + 1) % STAGE_SLICES == 0) ++stage;
+    }
+    add_step(matrix, first_row, step, step_sums + (token_steps + step) * BLOCK_TOKENS, partial,
+             sums);
+  }
+
+  UNROLL for (int t = 0; t < TOKEN_TILES; ++t) {
+    UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
+      UNROLL for (int i = 0; i < TILE_SUMS; ++i) {
+        const int token = share.first_token + t * TILE_TOKENS + sum_token(lane, i);
+        const int row = first_row + tile * CORE_ROWS + sum_row(lane, i);
+        if (token >= tokens || row >= matrix.rows) continue;
+        finish(token + share.token_shift, row, sums.at[tile][t][i]);
+      }
+    }
+  }
+}

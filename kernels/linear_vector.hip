@@ -1,0 +1,114 @@
+// Linear for a few tokens, bound by reading the weights. A block takes one token and ROW_TILES
+// tiles. Its teams take the steps in turn, a thread to a slot, and fetch one run ahead.
+
+// clang-format off
+#include "portable.h"
+#include "packed.h"
+#include "epilogue.h"
+// clang-format on
+
+constexpr int BLOCK_ROWS = ROW_TILES * TILE_ROWS;
+// Keeps the four quarters in different banks.
+constexpr int QUARTER_STRIDE = QUARTER + 4;
+// Scaling a sum is cheaper than scaling each weight, but a wide level times an input can overflow.
+constexpr bool SCALE_SUMS = Format::SCALED && !Format::OFFSET && BITS <= NARROW_BITS;
+
+struct alignas(16) Four {
+  float at[4];
+};
+
+struct Fetched {
+  Run runs[ROW_TILES];
+  Affine affines[ROW_TILES][SEGMENTS];
+};
+
+DEVICE void accumulate(const Fetched& weights, int run, const float* inputs, float* sums) {
+  constexpr int SPAN = RUN < SEGMENT ? RUN : SEGMENT;
+  UNROLL for (int first = 0; first < RUN; first += SPAN) {
+    const int segment = (run * RUN + first) / SEGMENT;
+    float partial[ROW_TILES] = {};
+    UNROLL for (int i = first; i < first + SPAN; i += 4) {
+      const Four four = *(const Four*)(inputs + run * RUN + i);
+      UNROLL for (int j = 0; j < 4; ++j) {
+        UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
+          const float level = weights.runs[tile].level(i + j);
+          const float weight = SCALE_SUMS ? level : weights.affines[tile][segment](level);
+          partial[tile] = fmaf(weight, four.at[j], partial[tile]);
+        }
+      }
+    }
+    UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
+      const float scale = SCALE_SUMS ? weights.affines[tile][segment].scale : 1.0f;
+      sums[tile] = fmaf(partial[tile], scale, sums[tile]);
+    }
+  }
+}
+
+KERNEL(TEAMS* TEAM, RESIDENT_BLOCKS)
+linear_vector(Packed matrix, View x, Epilogue finish, int tokens) {
+  alignas(16) __shared__ float staged[TEAMS][QUARTERS * QUARTER_STRIDE];
+  __shared__ float team_sums[TEAMS][BLOCK_ROWS];
+  const int team = threadIdx.x / TEAM, lane = threadIdx.x % TEAM, quarter = lane % QUARTERS;
+  const int token = blockIdx.x % tokens, first_row = blockIdx.x / tokens * BLOCK_ROWS;
+
+  int rows[ROW_TILES];
+  UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
+    rows[tile] = matrix.inside(first_row + tile * TILE_ROWS + lane / QUARTERS);
+  }
+  Fetched next;
+  auto fetch_weights = [&](int step, int run) {
+    UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
+      next.runs[tile] = load_run(matrix.slot(rows[tile], quarter), step * RUNS_A_STEP + run);
+      UNROLL for (int s = 0; s < SEGMENTS && run == 0; ++s) {
+        const int column = step * STEP + quarter * QUARTER + s * SEGMENT;
+        next.affines[tile][s] = matrix.affine(rows[tile], column);
+      }
+    }
+  };
+  float next_inputs[QUARTERS];
+  auto fetch_inputs = [&](int step) {
+    UNROLL for (int q = 0; q < QUARTERS; ++q) {
+      const int column = step * STEP + q * QUARTER + lane;
+      next_inputs[q] = column < matrix.columns ? x(token, column) : 0.0f;
+    }
+  };
+
+  admit_next_kernel();
+  if (team < matrix.steps) fetch_weights(team, 0);
+  if (PREFETCH && threadIdx.x < ROW_TILES && first_row + threadIdx.x * TILE_ROWS < matrix.rows) {
+    prefetch(matrix.tile(first_row / TILE_ROWS + threadIdx.x), matrix.steps * BITS * TEAM * 4);
+  }
+  Format::prepare();
+  await_previous_kernel();
+  fetch_inputs(team);
+
+  float sums[ROW_TILES] = {};
+  for (int step = team; step < matrix.steps; step += TEAMS) {
+    sync_team();
+    UNROLL for (int q = 0; q < QUARTERS; ++q) {
+      staged[team][q * QUARTER_STRIDE + lane] = next_inputs[q];
+    }
+    sync_team();
+    UNROLL for (int run = 0; run < RUNS_A_STEP; ++run) {
+      const Fetched weights = next;
+      if (run + 1 < RUNS_A_STEP) {
+        fetch_weights(step, run + 1);
+      } else if (step + TEAMS < matrix.steps) {
+        fetch_weights(step + TEAMS, 0);
+        fetch_inputs(step + TEAMS);
+      }
+      accumulate(weights, run, &staged[team][quarter * QUARTER_STRIDE], sums);
+    }
+  }
+
+  UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
+    sums[tile] += exchange_xor(sums[tile], 1);
+    sums[tile] += exchange_xor(sums[tile], 2);
+    if (quarter == 0) team_sums[team][tile * TILE_ROWS + lane / QUARTERS] = sums[tile];
+  }
+  __syncthreads();
+  if (threadIdx.x >= BLOCK_ROWS || first_row + threadIdx.x >= matrix.rows) return;
+  float sum = 0.0f;
+  UNROLL for (int t = 0; t < TEAMS; ++t) sum += team_sums[t][threadIdx.x];
+  finish(token, first_row + threadIdx.x, sum);
+}

@@ -1,0 +1,30 @@
+// Reductions over a whole block. Every thread gets the result, combined in a fixed order.
+
+struct Sum {
+  template <typename T>
+  DEVICE T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+struct Largest {
+  DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+struct Smallest {
+  DEVICE int operator()(int a, int b) const { return smaller(a, b); }
+};
+
+template <int THREADS, typename T, typename Combine>
+DEVICE T reduce_block(T value, Combine combine) {
+  __shared__ T of_wave[THREADS / WAVE];
+  UNROLL for (int lanes = WAVE / 2; lanes > 0; lanes /= 2) {
+    value = combine(value, exchange_xor(value, lanes));
+  }
+  if (threadIdx.x % WAVE == 0) of_wave[threadIdx.x / WAVE] = value;
+  __syncthreads();
+  value = of_wave[0];
+  UNROLL for (int wave = 1; wave < THREADS / WAVE; ++wave) value = combine(value, of_wave[wave]);
+  __syncthreads();
+  return value;
+}

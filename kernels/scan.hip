@@ -1,0 +1,132 @@
+// The selective scan, with softplus, the skip term and the gate fused in.
+//
+// A block takes CHANNELS channels of one group of one sequence, from its first token to its last.
+// LANES threads share a channel's STATE values, in registers. Tokens go SPAN at a time: the block
+// stages them in shared memory, runs the recurrence, and adds up the lanes' outputs, while the next
+// span's loads are in flight. With SHARED_DECAY a channel's states decay alike, as in Mamba-2.
+
+// clang-format off
+#include "portable.h"
+#include "activations.h"
+// clang-format on
+
+constexpr int THREADS = CHANNELS * LANES;
+constexpr int LANE_STATES = (STATE + LANES - 1) / LANES;
+constexpr int PADDED_STATE = LANE_STATES * LANES;
+// A thread stages and finishes its own channel at every LANES-th token.
+constexpr int OWN_TOKENS = (SPAN + LANES - 1) / LANES;
+constexpr int OWN_MIXERS = (SPAN * PADDED_STATE + THREADS - 1) / THREADS;
+constexpr float LOG2_E = 1.4426950408889634f;
+
+struct Operands {
+  View u, delta, a_log, b, c, state, skip, delta_bias, gate, out;
+  int length, groups, group_channels, head_channels;
+  float least_delta, greatest_delta;
+};
+
+// `pace` is the step size, or with SHARED_DECAY the decay itself.
+struct alignas(8) Drive {
+  float pace, input;
+};
+
+struct alignas(8) Mixer {
+  float b, c;
+};
+
+struct alignas(LANE_STATES % 2 ? 8 : 16) LaneMixers {
+  Mixer at[LANE_STATES];
+};
+
+struct Fetched {
+  float u[OWN_TOKENS], delta[OWN_TOKENS], gate[OWN_TOKENS];
+  Mixer mixers[OWN_MIXERS];
+};
+
+KERNEL(THREADS, 1) scan(Operands o) {
+  __shared__ Drive drives[SPAN][CHANNELS];
+  __shared__ LaneMixers mixers[SPAN][LANES];
+  __shared__ float outputs[SPAN][THREADS];
+  admit_next_kernel();
+  const int column = threadIdx.x % CHANNELS, lane = threadIdx.x / CHANNELS;
+  const int group_blocks = ceil_div(o.group_channels, CHANNELS);
+  const int group = blockIdx.x / group_blocks % o.groups;
+  const i64 sequence = blockIdx.x / group_blocks / o.groups, first_row = sequence * o.length;
+  const int in_group = blockIdx.x % group_blocks * CHANNELS + column;
+  const bool owns_channel = in_group < o.group_channels;
+  const int channel = group * o.group_channels + smaller(in_group, o.group_channels - 1);
+  const int head = channel / o.head_channels;
+  float* state = &o.state(sequence * o.groups * o.group_channels + channel, lane * LANE_STATES);
+  await_previous_kernel();
+
+  Fetched next;
+  auto fetch = [&](int first) {
+    UNROLL for (int i = 0; i < OWN_TOKENS; ++i) {
+      const i64 row = first_row + smaller(first + i * LANES + lane, o.length - 1);
+      next.u[i] = o.u(row, channel);
+      next.delta[i] = o.delta(row, head);
+      next.gate[i] = o.gate ? o.gate(row, channel) : 0.0f;
+    }
+    UNROLL for (int i = 0; i < OWN_MIXERS; ++i) {
+      const u32 item = i * THREADS + threadIdx.x, n = item % PADDED_STATE;
+      const i64 row = first_row + smaller<int>(first + item / PADDED_STATE, o.length - 1);
+      next.mixers[i].b = n < STATE ? o.b(row, group * STATE + n) : 0.0f;
+      next.mixers[i].c = n < STATE ? o.c(row, group * STATE + n) : 0.0f;
+    }
+  };
+  fetch(0);
+
+  const float bias = o.delta_bias ? o.delta_bias(0, head) : 0.0f;
+  const float skip = o.skip ? o.skip(0, head) : 0.0f;
+  float h[LANE_STATES], rates[LANE_STATES];
+  UNROLL for (int s = 0; s < LANE_STATES; ++s) {
+    const int n = lane * LANE_STATES + s;
+    h[s] = n < STATE ? state[s] : 0.0f;
+    rates[s] = -LOG2_E * expf(o.a_log(head, SHARED_DECAY ? 0 : smaller(n, STATE - 1)));
+  }
+
+  for (int first = 0; first < o.length; first += SPAN) {
+    const Fetched now = next;
+    if (first + SPAN < o.length) fetch(first + SPAN);
+    UNROLL for (int i = 0; i < OWN_TOKENS; ++i) {
+      const int time = i * LANES + lane;
+      float delta = softplus(now.delta[i] + bias);
+      if (delta < o.least_delta) delta = o.least_delta;
+      if (delta > o.greatest_delta) delta = o.greatest_delta;
+      // Past the end, a step of zero leaves the state as it is.
+      if (first + time >= o.length) delta = 0.0f;
+      const float pace = SHARED_DECAY ? fast_exp2(delta * rates[0]) : delta;
+      if (time < SPAN) drives[time][column] = {pace, delta * now.u[i]};
+    }
+    UNROLL for (int i = 0; i < OWN_MIXERS; ++i) {
+      const int item = i * THREADS + threadIdx.x;
+      if (item < SPAN * PADDED_STATE) ((Mixer*)mixers)[item] = now.mixers[i];
+    }
+    __syncthreads();
+
+    UNROLL for (int time = 0; time < SPAN; ++time) {
+      const Drive drive = drives[time][column];
+      const LaneMixers mixer = mixers[time][lane];
+      float y = 0.0f;
+      UNROLL for (int s = 0; s < LANE_STATES; ++s) {
+        const float decay = SHARED_DECAY ? drive.pace : fast_exp2(drive.pace * rates[s]);
+        h[s] = fmaf(decay, h[s], drive.input * mixer.at[s].b);
+        y = fmaf(h[s], mixer.at[s].c, y);
+      }
+      outputs[time][threadIdx.x] = y;
+    }
+    __syncthreads();
+
+    UNROLL for (int i = 0; i < OWN_TOKENS; ++i) {
+      const int time = i * LANES + lane;
+      if (time >= SPAN || first + time >= o.length || !owns_channel) continue;
+      float y = 0.0f;
+      UNROLL for (int l = 0; l < LANES; ++l) y += outputs[time][l * CHANNELS + column];
+      y = fmaf(skip, now.u[i], y);
+      o.out(first_row + first + time, channel) = o.gate ? y * silu(now.gate[i]) : y;
+    }
+  }
+
+  UNROLL for (int s = 0; s < LANE_STATES; ++s) {
+    if (owns_channel && lane * LANE_STATES + s < STATE) state[s] = h[s];
+  }
+}
