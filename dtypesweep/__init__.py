@@ -1,0 +1,56 @@
+"""Run Mamba with its weights stored in each of 34 dtypes, checked against a float64 reference.
+
+The names in `__all__` are the public API. Submodules are internal, and may change.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from dtypesweep.errors import (
+    BackendError,
+    BackendUnavailable,
+    DtypesweepError,
+    DtypesweepWarning,
+    InputError,
+)
+from dtypesweep.version import __version__
+
+if TYPE_CHECKING:
+    from dtypesweep.formats.codec import Encoded, decode, encode
+    from dtypesweep.jobs.mount import Model, Mounted, build_model, mount
+    from dtypesweep.jobs.records import Report, Row
+    from dtypesweep.jobs.sweep import sweep
+
+__all__ = [
+    "BackendError",
+    "BackendUnavailable",
+    "DtypesweepError",
+    "DtypesweepWarning",
+    "Encoded",
+    "InputError",
+    "Model",
+    "Mounted",
+    "Report",
+    "Row",
+    "__version__",
+    "build_model",
+    "decode",
+    "encode",
+    "mount",
+    "sweep",
+]
+
+# Imported on first use, so that `--help` and the compiler's child processes load no NumPy.
+_HOMES = {
+    "formats.codec": ("Encoded", "decode", "encode"),
+    "jobs.mount": ("Model", "Mounted", "build_model", "mount"),
+    "jobs.records": ("Report", "Row"),
+    "jobs.sweep": ("sweep",),
+}
+
+
+def __getattr__(name: str) -> object:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -32,3 +32,10 @@ def hash_words(words: Array, first: int = 0) -> int:
         keyed += np.uint64((first + start) * _POSITION_STEP & WORD_MASK)
         total += int(mix(keyed).sum())
     return total & WORD_MASK
+
+
+def position_signs(count: int, vectors: int, first_bit: int = 0) -> Array:
+    """Fixed ±1 vectors, as columns: bits of the hash of a zero word at each position."""
+    hashes = mix(np.arange(1, count + 1, dtype=np.uint64) * np.uint64(_POSITION_STEP))
+    bits = np.arange(first_bit, first_bit + vectors, dtype=np.uint64)
+    return 1.0 - 2.0 * (hashes[:, None] >> bits & np.uint64(1))

@@ -35,9 +35,8 @@ conv(View x, View weight, View bias, View state, View out, int sequences, int le
     UNROLL for (int i = 0; i < PAST; ++i) state(sequence * PAST + i, channel) = last[i];
   }
   UNROLL for (int i = 0; i < SPAN; ++i) {
-    if (first + i >= length) break;
     float sum = start;
     UNROLL for (int tap = 0; tap < WIDTH; ++tap) sum = fmaf(taps[tap], window[i + tap], sum);
-    out(sequence * length + first + i, channel) = silu(sum);
+    if (first + i < length) out(sequence * length + first + i, channel) = silu(sum);
   }
 }

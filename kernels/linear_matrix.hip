@@ -106,7 +106,7 @@ DEVICE void add_step(const Packed& matrix, int first_row, int step, const float*
         sum = fmaf(partial.at[tile][t][i], affine.scale, sum);
         if (SCALE_SUMS && Format::OFFSET) {
           const float input_sum = input_sums[t * TILE_TOKENS + sum_token(lane, i)];
-          sum = fmaf(affine(zero_level(affine)), input_sum, sum);
+          sum = fmaf(affine.fused(zero_level(affine)), input_sum, sum);
         }
       }
     }

@@ -32,7 +32,7 @@ DEVICE void accumulate(const Fetched& weights, int run, const float* inputs, flo
       UNROLL for (int j = 0; j < 4; ++j) {
         UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
           const float level = weights.runs[tile].level(i + j);
-          const float weight = SCALE_SUMS ? level : weights.affines[tile][segment](level);
+          const float weight = SCALE_SUMS ? level : weights.affines[tile][segment].fused(level);
           partial[tile] = fmaf(weight, four.at[j], partial[tile]);
         }
       }
@@ -45,7 +45,7 @@ DEVICE void accumulate(const Fetched& weights, int run, const float* inputs, flo
 }
 
 KERNEL(TEAMS* TEAM, RESIDENT_BLOCKS)
-linear_vector(Packed matrix, View x, Epilogue finish, int tokens) {
+linear_vector(Packed matrix, View x, Epilogue finish, int tokens, int fits_cache) {
   alignas(16) __shared__ float staged[TEAMS][QUARTERS * QUARTER_STRIDE];
   __shared__ float team_sums[TEAMS][BLOCK_ROWS];
   const int team = threadIdx.x / TEAM, lane = threadIdx.x % TEAM, quarter = lane % QUARTERS;
@@ -75,7 +75,7 @@ linear_vector(Packed matrix, View x, Epilogue finish, int tokens) {
 
   admit_next_kernel();
   if (team < matrix.steps) fetch_weights(team, 0);
-  if (PREFETCH && threadIdx.x < ROW_TILES && first_row + threadIdx.x * TILE_ROWS < matrix.rows) {
+  if (fits_cache && threadIdx.x < ROW_TILES && first_row + threadIdx.x * TILE_ROWS < matrix.rows) {
     prefetch(matrix.tile(first_row / TILE_ROWS + threadIdx.x), matrix.steps * BITS * TEAM * 4);
   }
   Format::prepare();

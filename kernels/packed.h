@@ -36,8 +36,13 @@ struct Affine {
   float scale, offset;
 
   DEVICE float operator()(float level) const {
-    if (Format::OFFSET) return fmaf(level, scale, offset);
+    if (Format::OFFSET) return level * scale + offset;
     return Format::SCALED ? level * scale : level;
+  }
+
+  // One rounding fewer than the host makes, and one instruction.
+  DEVICE float fused(float level) const {
+    return Format::OFFSET ? fmaf(level, scale, offset) : (*this)(level);
   }
 };
 

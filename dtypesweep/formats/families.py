@@ -93,7 +93,9 @@ class Family(ABC):
     def values(self, codes: Array, scales: Array | None, offsets: Array | None) -> Array:
         values = self.levels(codes)
         if scales is not None:
-            values *= self.factors(scales)
+            # Only codes and scales that the encoder never writes can overflow.
+            with np.errstate(over="ignore"):
+                values *= self.factors(scales)
         if offsets is not None:
             values += offsets
         return values

@@ -1,0 +1,1 @@
+"""Where operators run: the CPU, or a GPU through one driver file for each vendor."""

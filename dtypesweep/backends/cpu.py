@@ -1,0 +1,212 @@
+"""The CPU backend: NumPy and BLAS in float32. Weights stay packed, and are decoded by slabs."""
+
+import platform
+import time
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from dtypesweep.arrays import Array, position_signs
+from dtypesweep.backends.base import Backend, Identity, Recording, Work
+from dtypesweep.backends.operators import PROBES, SCORE, Rotary, Scan, ScanSizes
+from dtypesweep.formats.codec import Encoded, Encoder, MatrixSource, decode_rows, matrix_shape
+from dtypesweep.formats.digest import MatrixHash, hash_matrix
+from dtypesweep.formats.storage import Storage
+from dtypesweep.parallel import BLOCK_ELEMENTS, core_count, row_blocks, spans, thread_map
+
+_SLAB_ELEMENTS = 1 << 22
+
+
+def _processor_name() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def _softplus(x: Array) -> Array:
+    result: Array = np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+    return result
+
+
+def _silu(x: Array) -> Array:
+    result: Array = x * np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))
+    return result
+
+
+def _log_mass(logits: Array) -> tuple[Array, Array]:
+    """Each row's log-sum-exp, and its probabilities."""
+    peak = logits.max(1, keepdims=True)
+    weights = np.exp(logits - peak)
+    mass = weights.sum(1, keepdims=True)
+    weights /= mass
+    return (np.log(mass) + peak)[:, 0], weights
+
+
+@dataclass(frozen=True)
+class _Call(Recording):
+    work: Work
+
+    def replay(self) -> None:
+        self.work()
+
+    def seconds(self) -> float:
+        start = time.perf_counter()
+        self.work()
+        return time.perf_counter() - start
+
+
+class CpuBackend(Backend[Array, Encoded]):
+    piece_tokens = 2048
+    logit_elements = 1 << 24
+    flush_bytes = 1 << 28
+
+    def __init__(self) -> None:
+        device = {"name": _processor_name(), "target": platform.machine(), "cores": core_count()}
+        self.identity = Identity("cpu", device)
+
+    def scope(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def empty(self, rows: int, columns: int) -> Array:
+        return np.empty((rows, columns), np.float32)
+
+    def upload(self, array: Array) -> Array:
+        return np.array(array, ndmin=2, order="C")
+
+    def read(self, tensor: Array) -> Array:
+        return tensor.copy()
+
+    def copy(self, source: Array, out: Array) -> None:
+        out[:] = source
+
+    def zero(self, tensor: Array) -> None:
+        tensor.fill(0)
+
+    def pack(self, source: MatrixSource, storage: Storage) -> Encoded:
+        return Encoder(source, storage).encode()
+
+    def load(self, encoded: Encoded) -> Encoded:
+        return encoded
+
+    def hash_matrix(self, matrix: Encoded) -> MatrixHash:
+        return hash_matrix(matrix)
+
+    def record(self, work: Work) -> Recording:
+        return _Call(work)
+
+    def reader(self, size: int) -> Work:
+        parts = np.array_split(np.ones(size // 8, np.uint64), core_count())
+        return lambda: thread_map(np.max, parts)
+
+    def embed(self, matrix: Encoded, ids: Array, out: Array) -> None:
+        rows, places = np.unique(ids[:, 0], return_inverse=True)
+        decoded = [decode_rows(matrix, slice(row, row + 1)) for row in rows.tolist()]
+        out[:] = np.concatenate(decoded)[places]
+
+    def rmsnorm(
+        self, x: Array, weight: Array | None, out: Array, epsilon: float, groups: int = 1
+    ) -> None:
+        grouped = x.reshape(len(x), groups, -1)
+        mean_square = np.square(grouped).mean(-1, keepdims=True)
+        normed = (grouped / np.sqrt(mean_square + np.float32(epsilon))).reshape(x.shape)
+        out[:] = normed if weight is None else normed * weight
+
+    def linear(
+        self,
+        x: Array,
+        matrix: Encoded,
+        out: Array,
+        bias: Array | None = None,
+        residual: Array | None = None,
+        relu: bool = False,
+    ) -> None:
+        for rows in row_blocks(*matrix_shape(matrix), _SLAB_ELEMENTS):
+            sums = x @ decode_rows(matrix, rows).T
+            if bias is not None:
+                sums += bias[:, rows]
+            if relu:
+                np.maximum(sums, 0, out=sums)
+            if residual is not None:
+                sums += residual[:, rows]
+            out[:, rows] = sums
+
+    def conv(
+        self, x: Array, weight: Array, bias: Array | None, state: Array, out: Array, sequences: int
+    ) -> None:
+        (channels, taps), length = weight.shape, len(x) // sequences
+        past = state.reshape(sequences, taps - 1, channels)
+        padded = np.concatenate([past, x.reshape(sequences, length, channels)], axis=1)
+        sums = np.zeros((sequences, length, channels), np.float32)
+        for tap in range(taps):
+            sums += padded[:, tap : tap + length] * weight[:, tap].copy()
+        if bias is not None:
+            sums += bias
+        state[:] = padded[:, length:].reshape(state.shape)
+        out[:] = _silu(sums).reshape(x.shape)
+
+    def scan(self, scan: Scan[Array], out: Array) -> None:
+        size = ScanSizes.of(scan)
+        head_channels = size.channels // size.heads
+        delta = scan.delta if scan.delta_bias is None else scan.delta + scan.delta_bias
+        delta = np.clip(_softplus(delta), *scan.delta_limit).repeat(head_channels, axis=1)
+        # Channels go last, where NumPy's loops are long: [sequence, time, group, state, channel].
+        shape = size.sequences, size.length, size.groups, 1, -1
+        drive, delta = (delta * scan.u).reshape(shape), delta.reshape(shape)
+        b, c = scan.b.reshape(shape).swapaxes(3, 4), scan.c.reshape(shape)
+        rates = -np.exp(scan.a_log).repeat(head_channels, axis=0)
+        rates = rates.reshape(size.groups, -1, rates.shape[1]).swapaxes(1, 2).copy()
+        states = scan.state.reshape(size.sequences, size.groups, -1, size.states)
+        states = states.swapaxes(2, 3).copy()
+        y = np.empty_like(drive)
+
+        def recur(some: slice) -> None:
+            h = states[some]
+            for time_step in range(size.length):
+                h *= np.exp(delta[some, time_step] * rates)
+                h += b[some, time_step] * drive[some, time_step]
+                y[some, time_step] = c[some, time_step] @ h
+
+        thread_map(recur, spans(size.sequences, max(1, BLOCK_ELEMENTS // 4 // states[0].size)))
+        scan.state[:] = states.swapaxes(2, 3).reshape(scan.state.shape)
+        result = y.reshape(out.shape)
+        if scan.skip is not None:
+            result += scan.skip.repeat(head_channels, axis=1) * scan.u
+        out[:] = result if scan.gate is None else result * _silu(scan.gate)
+
+    def rotary(self, x: Array, out: Array, rotary: Rotary) -> None:
+        heads = x.reshape(len(x), -1, rotary.head_width)
+        pairs, distance = rotary.rotated // 2, rotary.pairing // 2
+        frequencies = rotary.base ** (-np.arange(pairs) / distance)
+        angles = (rotary.start + np.arange(len(x)))[:, None, None] * frequencies
+        cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+        first, second = heads[..., :pairs], heads[..., distance : distance + pairs]
+        turned = heads.copy()
+        turned[..., :pairs] = first * cos - second * sin
+        turned[..., distance : distance + pairs] = second * cos + first * sin
+        out[:] = turned.reshape(x.shape)
+
+    def score(self, logits: Array, master: Array, targets: Array) -> Array:
+        scores = np.empty(len(logits), SCORE)
+        signs = position_signs(logits.shape[1], PROBES).T.copy()
+
+        def score_rows(rows: slice) -> None:
+            y, m, record = logits[rows].astype("f8"), master[rows].astype("f8"), scores[rows]
+            with np.errstate(invalid="ignore"):
+                gap = m - y
+                (log_mass, _), (master_log_mass, master_share) = _log_mass(y), _log_mass(m)
+                record["sum"] = y.sum(1)
+                for name, values in ("squares", y), ("error_squares", gap), ("master_squares", m):
+                    record[name] = np.einsum("ij,ij->i", values, values)
+                record["probes"] = np.einsum("ij,pj->ip", y, signs)
+                record["nll"] = log_mass - np.take_along_axis(y, targets[rows], 1)[:, 0]
+                record["kl"] = np.einsum("ij,ij->i", master_share, gap) + (
+                    log_mass - master_log_mass
+                )
+                record["agrees"] = y.argmax(1) == m.argmax(1)
+
+        thread_map(score_rows, spans(len(logits), max(1, BLOCK_ELEMENTS // 4 // logits.shape[1])))
+        return scores

@@ -1,0 +1,173 @@
+"""What a GPU vendor's file provides. Addresses are integers, and handles are the vendor's own."""
+
+import ctypes
+import importlib
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from dtypesweep.errors import BackendError, InputError
+
+Handle = Any
+
+
+class OutOfMemory(BackendError):
+    pass
+
+
+@dataclass(frozen=True)
+class Target:
+    """What code is compiled for. `cores` names its matrix instructions, if it has any."""
+
+    vendor: str
+    name: str
+    wave: int
+    cores: str | None
+
+
+@dataclass(frozen=True)
+class Device:
+    index: int
+    name: str
+    target: Target
+    integrated: bool
+    memory_bytes: int
+    cache_bytes: int
+    processors: int
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What the compiler gave one kernel."""
+
+    kernel: str
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+
+
+class Launch:
+    def __init__(self, function: Handle, blocks: int, threads: int, arguments: list[Any]) -> None:
+        self.function, self.blocks, self.threads = function, blocks, threads
+        # The runtime is given only addresses, so both lists must outlive the call.
+        self._arguments = arguments
+        self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+        self.parameters = ctypes.addressof(self._pointers)
+
+
+@dataclass
+class Graph:
+    source: Handle
+    executable: Handle
+    last_node: Handle
+
+
+class Driver(ABC):
+    """One device and one stream. Every method raises BackendError when the runtime objects."""
+
+    vendor: ClassVar[str]
+    # Whether matrix-core kernels are the default, which takes a run on the vendor's hardware.
+    trusts_cores: ClassVar[bool]
+
+    @abstractmethod
+    def devices(self) -> list[Device]:
+        """At least one, or BackendUnavailable."""
+
+    @abstractmethod
+    def versions(self) -> dict[str, str]: ...
+
+    def warnings(self) -> tuple[str, ...]:
+        return ()
+
+    @abstractmethod
+    def library(self) -> str:
+        """The runtime library in use."""
+
+    @abstractmethod
+    def compiler(self) -> str:
+        """Text that changes when the compiler does. Needs no device."""
+
+    @abstractmethod
+    def options(self, target: Target) -> list[str]: ...
+
+    @abstractmethod
+    def compile(self, source: str, options: list[str]) -> tuple[bytes, str]:
+        """The code object and the log. Needs no device, and may kill the process."""
+
+    @abstractmethod
+    def resources(self, log: str) -> list[Resources]: ...
+
+    @abstractmethod
+    def open(self, device: Device) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Also after an `open` that failed halfway."""
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abstractmethod
+    def allocate(self, size: int) -> int: ...
+
+    @abstractmethod
+    def free(self, address: int) -> None: ...
+
+    @abstractmethod
+    def upload(self, address: int, host: int, size: int) -> None:
+        """Returns when the copy is done, as `download` does."""
+
+    @abstractmethod
+    def download(self, host: int, address: int, size: int) -> None: ...
+
+    @abstractmethod
+    def zero(self, address: int, size: int) -> None: ...
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def load_module(self, code: bytes) -> Handle: ...
+
+    @abstractmethod
+    def unload_module(self, module: Handle) -> None: ...
+
+    @abstractmethod
+    def function(self, module: Handle, name: str) -> Handle: ...
+
+    @abstractmethod
+    def launch(self, launch: Launch) -> None: ...
+
+    @abstractmethod
+    def begin_capture(self) -> None: ...
+
+    @abstractmethod
+    def end_capture(self) -> Graph:
+        """Leaves the stream usable even when it fails."""
+
+    @abstractmethod
+    def replay(self, graph: Graph) -> None: ...
+
+    @abstractmethod
+    def timed_replay(self, graph: Graph) -> float:
+        """Seconds between two events on the stream."""
+
+    @abstractmethod
+    def replace_last_launch(self, graph: Graph, launch: Launch) -> None: ...
+
+    @abstractmethod
+    def destroy_graph(self, graph: Graph) -> None: ...
+
+
+def driver_class(vendor: str) -> type[Driver]:
+    found: type[Driver] = importlib.import_module(f"{__package__}.{vendor}").DRIVER
+    return found
+
+
+def choose_device(devices: list[Device], index: int | None) -> Device:
+    if index is None:
+        return next((device for device in devices if not device.integrated), devices[0])
+    if index >= len(devices):
+        present = ", ".join(f"{device.index} ({device.name})" for device in devices)
+        raise InputError(f"--device {index}: no such device; there is {present}")
+    return devices[index]

@@ -1,0 +1,144 @@
+"""Tensors and packed matrices as they lie on a device. kernels/packed.h describes the tiling."""
+
+import ctypes
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from dtypesweep.arrays import Array
+from dtypesweep.formats.codec import Encoded, codes_of, matrix_shape, storage_of
+from dtypesweep.formats.packing import pack
+from dtypesweep.formats.storage import Storage
+from dtypesweep.parallel import row_blocks, thread_map
+
+TEAM = 32
+TILE_ROWS = 8
+QUARTERS = 4
+STEP = 128
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    address: int
+    shape: tuple[int, int]
+    stride: int
+
+    def __getitem__(self, index: tuple[slice, slice]) -> "Tensor":
+        rows, columns = (range(size)[part] for size, part in zip(self.shape, index, strict=True))
+        address = self.address + 4 * (rows.start * self.stride + columns.start)
+        return Tensor(address, (len(rows), len(columns)), self.stride)
+
+    @property
+    def contiguous(self) -> bool:
+        return self.stride == self.shape[1] or self.shape[0] <= 1
+
+
+@dataclass(frozen=True)
+class Tiling:
+    storage: Storage
+    rows: int
+    columns: int
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.rows, TILE_ROWS)
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.columns, STEP)
+
+    @property
+    def groups(self) -> int:
+        """Of a padded row. One scale for the tensor is repeated for each row."""
+        return ceil_div(self.steps * STEP, self.storage.group or self.steps * STEP)
+
+    @property
+    def runs(self) -> int:
+        """Of one padded row."""
+        return self.steps * QUARTERS * (1 if self.storage.dtype.bits <= 8 else 4)
+
+    @property
+    def scale_count(self) -> int:
+        return self.tiles * TILE_ROWS * self.groups
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """Bytes of codes, scales and offsets."""
+        family = self.storage.family
+        codes = self.tiles * TILE_ROWS * self.steps * STEP * family.bits // 8
+        return codes, self.scale_count * family.scale_bytes, self.scale_count * 4 * family.has_offset
+
+
+@dataclass(frozen=True)
+class Matrix:
+    tiling: Tiling
+    addresses: tuple[int, ...]
+
+
+def _tiled_codes(encoded: Encoded, tiling: Tiling) -> Array:
+    family = tiling.storage.family
+    load_words = math.gcd(family.bits, 4)
+    loads = family.bits // load_words
+    tiled = np.empty((tiling.tiles, tiling.steps, loads, TILE_ROWS, QUARTERS, load_words), "<u4")
+
+    def tile_block(rows: slice) -> None:
+        tiles = slice(rows.start // TILE_ROWS, ceil_div(rows.stop, TILE_ROWS))
+        padded = np.zeros((len(tiled[tiles]) * TILE_ROWS, tiling.steps * STEP), family.code_type)
+        padded[: rows.stop - rows.start, : tiling.columns] = codes_of(encoded, rows)
+        words = pack(padded, family.bits).view("<u4")
+        by_slot = words.reshape(-1, TILE_ROWS, tiling.steps, QUARTERS, loads, load_words)
+        tiled[tiles] = by_slot.transpose(0, 2, 4, 1, 3, 5)
+
+    thread_map(tile_block, row_blocks(tiling.rows, tiling.columns))
+    return tiled
+
+
+def _tiled_scales(scales: Array | None, tiling: Tiling) -> Array:
+    if scales is None:
+        return np.empty(0)
+    padded = np.zeros((tiling.tiles * TILE_ROWS, tiling.groups), scales.dtype)
+    padded[: tiling.rows, : scales.shape[1]] = scales
+    return padded.reshape(tiling.tiles, TILE_ROWS, -1).swapaxes(1, 2).copy()
+
+
+def tiled(encoded: Encoded) -> tuple[Tiling, list[Array]]:
+    tiling = Tiling(storage_of(encoded), *matrix_shape(encoded))
+    scales = [_tiled_scales(part, tiling) for part in (encoded.scales, encoded.offsets)]
+    return tiling, [_tiled_codes(encoded, tiling), *scales]
+
+
+# The structs that kernels take by value.
+
+
+class View(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("stride", ctypes.c_int64))
+
+
+class Packed(ctypes.Structure):
+    _fields_ = (("addresses", ctypes.c_void_p * 3), ("sizes", ctypes.c_int * 4))
+
+
+class Epilogue(ctypes.Structure):
+    _fields_ = (("out", View), ("bias", View), ("residual", View), ("relu", ctypes.c_int))
+
+
+class ScanOperands(ctypes.Structure):
+    _fields_ = (("views", View * 10), ("sizes", ctypes.c_int * 4), ("limit", ctypes.c_float * 2))
+
+
+class Range(ctypes.Structure):
+    _fields_ = (("low", ctypes.c_float), ("high", ctypes.c_float))
+
+
+def view(tensor: Tensor | None) -> View:
+    return View() if tensor is None else View(tensor.address, tensor.stride)
+
+
+def packed(matrix: Matrix) -> Packed:
+    tiling = matrix.tiling
+    return Packed(matrix.addresses, (tiling.rows, tiling.columns, tiling.steps, tiling.groups))

@@ -1,0 +1,142 @@
+"""Which variant of a kernel serves a problem, and with what geometry."""
+
+import functools
+from dataclasses import dataclass
+
+from dtypesweep.backends.gpu.driver import Target
+from dtypesweep.backends.gpu.layout import STEP, TEAM, TILE_ROWS, Tiling, ceil_div
+from dtypesweep.backends.gpu.source import Program
+from dtypesweep.formats.storage import Storage
+
+BFLOAT16_BITS = 8
+INPUT_TERMS = 3
+_CORE_ROWS = 16
+_BLOCK_THREADS = 256
+_TILED_SIDE = 128
+# Up to this many tokens, reading the weights once for each is the quickest way.
+_VECTOR_TOKENS = {"portable": 8, "matrix": 2}
+_FEW_TOKENS = 16
+_LEAST_PART_STEPS = 4
+# With fewer tiles than this for each processor, a block takes fewer rows and more teams.
+_SHORT_TILES = 2
+# Weights beyond this would push each other out of the cache before they were used.
+PREFETCH_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Plan:
+    program: Program
+    blocks: int
+    threads: int
+
+
+@dataclass(frozen=True)
+class LinearPlan(Plan):
+    parts: int = 1
+    part_steps: int = 0
+    block_tokens: int = 1
+
+
+def format_program(file: str, storage: Storage, **definitions: int) -> Program:
+    device_type = storage.family.device_type
+    return Program.of(file, FORMAT=device_type, GROUP=storage.group or 0, **definitions)
+
+
+def _vector(tiling: Tiling, tokens: int, processors: int) -> LinearPlan:
+    bits = tiling.storage.dtype.bits
+    run_words = bits if bits <= 8 else bits // 4
+    row_tiles = 4 if run_words <= 4 else 2 if run_words <= 8 else 1
+    teams = 8
+    if tiling.steps <= 2:
+        teams = 2
+    elif tiling.tiles < _SHORT_TILES * processors:
+        row_tiles, teams = 1, 16
+    program = format_program(
+        "linear_vector",
+        tiling.storage,
+        ROW_TILES=row_tiles,
+        TEAMS=teams,
+        RESIDENT_BLOCKS=1 if teams > 8 else 2,
+    )
+    return LinearPlan(program, ceil_div(tiling.rows, row_tiles * TILE_ROWS) * tokens, teams * TEAM)
+
+
+def _split(
+    program: Program, tiling: Tiling, tokens: int, block: tuple[int, int], wanted_blocks: int
+) -> LinearPlan:
+    blocks = ceil_div(tokens, block[0]) * ceil_div(tiling.rows, block[1])
+    parts = max(1, min(wanted_blocks // blocks, tiling.steps // _LEAST_PART_STEPS))
+    part_steps = ceil_div(tiling.steps, parts)
+    parts = ceil_div(tiling.steps, part_steps)
+    return LinearPlan(program, blocks * parts, _BLOCK_THREADS, parts, part_steps, block[0])
+
+
+def _weight_terms(storage: Storage) -> tuple[int, bool]:
+    """How many bfloat16 terms a weight takes, and whether its scale is left for the sums."""
+    family = storage.family
+    level_terms = ceil_div(family.level_bits, BFLOAT16_BITS)
+    # No scale, or a power of two, adds no significant bits.
+    if family.scale_bytes < 4:
+        return level_terms, False
+    if level_terms == 1 and (storage.group or STEP) % STEP == 0:
+        return 1, True
+    return INPUT_TERMS, False
+
+
+def _matrix(tiling: Tiling, tokens: int, target: Target, processors: int) -> LinearPlan:
+    terms, scale_sums = _weight_terms(tiling.storage)
+    few = tokens <= 2 * _FEW_TOKENS
+    # A lane of WMMA holds two or four times the weights, and has no registers for a second tile.
+    row_tiles = 2 if terms == 1 and not str(target.cores).startswith("wmma") else 1
+    block_tokens = _FEW_TOKENS if few else 64
+    resident = 2 if few and tiling.storage.dtype.bits <= 4 else 1
+    program = format_program(
+        "linear_matrix",
+        tiling.storage,
+        BLOCK_TOKENS=block_tokens,
+        ROW_TILES=row_tiles,
+        WEIGHT_TERMS=terms,
+        SCALE_SUMS=int(scale_sums),
+        RESIDENT_BLOCKS=resident,
+    )
+    block_rows = _BLOCK_THREADS // target.wave * row_tiles * _CORE_ROWS
+    return _split(program, tiling, tokens, (block_tokens, block_rows), resident * processors)
+
+
+@functools.lru_cache(1024)
+def linear(
+    tiling: Tiling, tokens: int, kernels: str, target: Target, processors: int
+) -> LinearPlan:
+    if tokens <= _VECTOR_TOKENS[kernels]:
+        return _vector(tiling, tokens, processors)
+    if kernels == "matrix":
+        return _matrix(tiling, tokens, target, processors)
+    program = format_program("linear_tiled", tiling.storage)
+    return _split(program, tiling, tokens, (_TILED_SIDE, _TILED_SIDE), 2 * processors)
+
+
+def split_inputs(block_tokens: int) -> Program:
+    return Program.of("split_inputs", BLOCK_TOKENS=block_tokens)
+
+
+def conv(taps: int, sequences: int, length: int, channels: int) -> Plan:
+    span = max(1 if length == 1 else 16, taps - 1)
+    threads = sequences * ceil_div(length, span) * channels
+    return Plan(Program.of("conv", WIDTH=taps, SPAN=span), ceil_div(threads, 128), 128)
+
+
+def scan(states: int, shared_decay: bool, length: int, groups: int, group_channels: int) -> Plan:
+    """`groups` counts those of every sequence."""
+    lanes = min(8 if states <= 128 else 16, 1 << (states - 1).bit_length())
+    channels = max(16, 128 // lanes)
+    # Shared memory holds a span of every thread's outputs, and of B and C.
+    span = 1 if length == 1 else 4 * lanes if states <= 32 else 16 if states <= 128 else 4
+    program = Program.of(
+        "scan",
+        STATE=states,
+        LANES=lanes,
+        CHANNELS=channels,
+        SPAN=span,
+        SHARED_DECAY=int(shared_decay),
+    )
+    return Plan(program, groups * ceil_div(group_channels, channels), lanes * channels)

@@ -1,0 +1,284 @@
+"""AMD, through hip-python: the HIP runtime and hipRTC."""
+
+import ctypes
+import importlib
+import os
+import re
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from dtypesweep.backends.gpu.driver import (
+    Device,
+    Driver,
+    Graph,
+    Handle,
+    Launch,
+    OutOfMemory,
+    Resources,
+    Target,
+)
+from dtypesweep.errors import BackendError, BackendUnavailable
+
+_RUNTIME = "libamdhip64.so"
+_OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
+_CORES = {"gfx90a|gfx94.|gfx950": "mfma", "gfx11..": "wmma11", "gfx120.": "wmma12"}
+
+
+def amd_target(name: str) -> Target:
+    chip = name.partition(":")[0]
+    cores = next((kind for chips, kind in _CORES.items() if re.fullmatch(chips, chip)), None)
+    return Target("rocm", chip, 32 if re.fullmatch("gfx1...", chip) else 64, cores)
+
+
+def bindings(name: str) -> Any:
+    # The `hip` package would import every library's bindings, which takes three times as long.
+    try:
+        return importlib.import_module(f"rocm.bindings.{name}")
+    except (ImportError, OSError) as error:
+        cure = "pip install 'hip-python>=10,<11' (it has wheels for Linux on x86-64)"
+        raise BackendUnavailable(f"hip-python cannot be imported: {error}", cure) from error
+
+
+def library_path(name: str) -> str:
+    return os.fsdecode(bindings("util.paths").get_library_path(name))
+
+
+def _unloadable(error: RuntimeError) -> BackendUnavailable:
+    roots = [os.environ.get("ROCM_PATH") or os.environ.get("ROCM_HOME") or "/opt/rocm", "/usr"]
+    folders = [Path(root, "lib") for root in roots]
+    folders += map(Path, filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)))
+    folders += [Path("/usr/lib64"), Path("/usr/lib/x86_64-linux-gnu")]
+    for folder in folders:
+        versioned = sorted(folder.glob(f"{_RUNTIME}.*"))
+        if versioned and not (folder / _RUNTIME).exists():
+            cure = f"ln -s {versioned[0]} {folder / _RUNTIME}, and the same for libhiprtc.so"
+            reason = f"{versioned[0]} exists, but hip-python opens only {_RUNTIME}: run {cure}"
+            return BackendUnavailable(reason, cure)
+    detail = " ".join(str(error).rpartition("': ")[2].split())
+    cure = "install ROCm's HIP runtime, or set ROCM_PATH to where it is"
+    return BackendUnavailable(f"cannot load the HIP runtime: {detail}", cure)
+
+
+def checked(module: Any, name: str, *arguments: object) -> Any:
+    """Calls a binding, and returns what it gives besides its status."""
+    try:
+        status, *values = getattr(module, name)(*arguments)
+    except (RuntimeError, ValueError) as error:  # a missing library or symbol; an unknown status
+        raise BackendError(f"{name} failed: {error}") from error
+    if int(status):
+        kind = OutOfMemory if status.name == "hipErrorOutOfMemory" else BackendError
+        raise kind(f"{name} failed: {status.name}")
+    return values[0] if len(values) == 1 else values
+
+
+class RocmDriver(Driver):
+    vendor = "rocm"
+    trusts_cores = False
+
+    def __init__(self) -> None:
+        self._owned = ExitStack()
+        self.stream: Handle = None
+
+    @cached_property
+    def _hip(self) -> Any:
+        return bindings("hip")
+
+    def _call(self, name: str, *arguments: object) -> Any:
+        return checked(self._hip, name, *arguments)
+
+    def _rtc(self, name: str, *arguments: object) -> Any:
+        return checked(bindings("hiprtc"), name, *arguments)
+
+    def devices(self) -> list[Device]:
+        try:
+            status, count = self._hip.hipGetDeviceCount()
+        except RuntimeError as error:
+            raise _unloadable(error) from error
+        absent = status.name in ("hipErrorNoDevice", "hipErrorInsufficientDriver")
+        if int(status) and not absent:
+            raise BackendError(f"hipGetDeviceCount failed: {status.name}")
+        if absent or not count:
+            reason = "; ".join([f"no AMD device: {status.name}", *self.warnings()])
+            cure = "check that amdgpu is loaded and that you may open /dev/kfd (group `render`)"
+            raise BackendUnavailable(reason, cure)
+        return [self._device(index) for index in range(count)]
+
+    def _device(self, index: int) -> Device:
+        found = self._call("hipGetDeviceProperties", index)
+        sizes = found.totalGlobalMem, found.l2CacheSize, found.multiProcessorCount
+        return Device(index, found.name, amd_target(found.gcnArchName), bool(found.integrated), *sizes)
+
+    def versions(self) -> dict[str, str]:
+        calls = {"hip_runtime": "hipRuntimeGetVersion", "hip_driver": "hipDriverGetVersion"}
+        numbers = {name: self._call(call) for name, call in calls.items()}
+        return {
+            name: f"{number // 10**7}.{number // 10**5 % 100}.{number % 10**5}"
+            for name, number in numbers.items()
+        }
+
+    def warnings(self) -> tuple[str, ...]:
+        if _OVERRIDE not in os.environ:
+            return ()
+        if value := os.environ[_OVERRIDE]:
+            return (f"{_OVERRIDE}={value} is set, so the target may not be the real chip",)
+        return (f"{_OVERRIDE} is set and empty, which some runtimes reject: unset it",)
+
+    def library(self) -> str:
+        return library_path("amdhip64")
+
+    def compiler(self) -> str:
+        # hiprtcVersion stays the same across releases; the file does not.
+        version = self._rtc("hiprtcVersion")
+        paths = [Path(library_path("hiprtc")).resolve(), *_mapped("libhiprtc")]
+        files = sorted({f"{path.name} {path.stat().st_size}" for path in paths if path.exists()})
+        return f"hipRTC {version} {files}"
+
+    def options(self, target: Target) -> list[str]:
+        return [
+            f"--offload-arch={target.name}",
+            "-O3",
+            "-std=c++17",
+            "-ffp-contract=off",
+            "-Rpass-analysis=kernel-resource-usage",
+        ]
+
+    def compile(self, source: str, options: list[str]) -> tuple[bytes, str]:
+        program = self._rtc("hiprtcCreateProgram", source.encode(), b"kernel.hip", 0, [], [])
+        try:
+            flags = [option.encode() for option in options]
+            try:
+                self._rtc("hiprtcCompileProgram", program, len(flags), flags)
+            except BackendError as error:
+                raise BackendError(f"{error}\n{self._log(program)}") from error
+            code = bytearray(self._rtc("hiprtcGetCodeSize", program))
+            self._rtc("hiprtcGetCode", program, code)
+            return bytes(code), self._log(program)
+        finally:
+            self._rtc("hiprtcDestroyProgram", program.createRef())
+
+    def _log(self, program: Handle) -> str:
+        log = bytearray(self._rtc("hiprtcGetProgramLogSize", program) + 1)
+        if len(log) > 2:
+            self._rtc("hiprtcGetProgramLog", program, log)
+        return log.decode(errors="replace").rstrip("\0")
+
+    def resources(self, log: str) -> list[Resources]:
+        def number(label: str, text: str) -> int:
+            match = re.search(rf"\s{label}[^:\n]*: (\d+)", text)
+            return int(match[1]) if match else 0
+
+        return [
+            Resources(
+                text.split()[0],
+                number("VGPRs", text) + number("AGPRs", text),
+                number("ScratchSize", text),
+                number("LDS Size", text),
+            )
+            for text in log.split("Function Name: ")[1:]
+        ]
+
+    def open(self, device: Device) -> None:
+        self._call("hipSetDevice", device.index)
+        self.stream = self._call("hipStreamCreateWithFlags", self._hip.hipStreamNonBlocking)
+        self._owned.callback(self._call, "hipStreamDestroy", self.stream)
+
+    def close(self) -> None:
+        self._owned.close()
+
+    def free_bytes(self) -> int:
+        return int(self._call("hipMemGetInfo")[0])
+
+    def allocate(self, size: int) -> int:
+        return int(self._call("hipMalloc", size))
+
+    def free(self, address: int) -> None:
+        self._call("hipFree", address)
+
+    def _copy(self, to: int, source: int, size: int, kind: object) -> None:
+        self._call("hipMemcpyAsync", to, source, size, kind, self.stream)
+        self.synchronize()
+
+    def upload(self, address: int, host: int, size: int) -> None:
+        self._copy(address, host, size, self._hip.hipMemcpyKind.hipMemcpyHostToDevice)
+
+    def download(self, host: int, address: int, size: int) -> None:
+        self._copy(host, address, size, self._hip.hipMemcpyKind.hipMemcpyDeviceToHost)
+
+    def zero(self, address: int, size: int) -> None:
+        self._call("hipMemsetAsync", address, 0, size, self.stream)
+
+    def synchronize(self) -> None:
+        self._call("hipStreamSynchronize", self.stream)
+
+    def load_module(self, code: bytes) -> Handle:
+        return self._call("hipModuleLoadData", code)
+
+    def unload_module(self, module: Handle) -> None:
+        self._call("hipModuleUnload", module)
+
+    def function(self, module: Handle, name: str) -> Handle:
+        return self._call("hipModuleGetFunction", module, name.encode())
+
+    def launch(self, launch: Launch) -> None:
+        geometry = launch.blocks, 1, 1, launch.threads, 1, 1, 0
+        rest = self.stream, launch.parameters, None
+        self._call("hipModuleLaunchKernel", launch.function, *geometry, *rest)
+
+    def begin_capture(self) -> None:
+        mode = self._hip.hipStreamCaptureMode.hipStreamCaptureModeThreadLocal
+        self._call("hipStreamBeginCapture", self.stream, mode)
+
+    def end_capture(self) -> Graph:
+        with ExitStack() as on_failure:
+            try:
+                # hip-python's hipGraphGetNodes hands the runtime an uninitialised capacity.
+                nodes = ctypes.POINTER(ctypes.c_void_p)()
+                self._call("hipStreamGetCaptureInfo_v2", self.stream, ctypes.addressof(nodes))
+                last_node = nodes[0] if nodes else None
+            finally:
+                source = self._call("hipStreamEndCapture", self.stream)
+                on_failure.callback(self._call, "hipGraphDestroy", source)
+            executable = self._call("hipGraphInstantiateWithFlags", source, 0)
+            on_failure.pop_all()
+        return Graph(source, executable, last_node)
+
+    def replay(self, graph: Graph) -> None:
+        self._call("hipGraphLaunch", graph.executable, self.stream)
+
+    def timed_replay(self, graph: Graph) -> float:
+        with ExitStack() as owned:
+            events = []
+            for _ in range(2):
+                events.append(self._call("hipEventCreate"))
+                owned.callback(self._call, "hipEventDestroy", events[-1])
+            self._call("hipEventRecord", events[0], self.stream)
+            self.replay(graph)
+            self._call("hipEventRecord", events[1], self.stream)
+            self._call("hipEventSynchronize", events[1])
+            return float(self._call("hipEventElapsedTime", *events)) / 1000
+
+    def replace_last_launch(self, graph: Graph, launch: Launch) -> None:
+        node = self._hip.hipKernelNodeParams()
+        node.func, node.kernelParams = launch.function, launch.parameters
+        for extent, size in (node.gridDim, launch.blocks), (node.blockDim, launch.threads):
+            extent.x, extent.y, extent.z = size, 1, 1
+        self._call("hipGraphExecKernelNodeSetParams", graph.executable, graph.last_node, node)
+
+    def destroy_graph(self, graph: Graph) -> None:
+        try:
+            self._call("hipGraphExecDestroy", graph.executable)
+        finally:
+            self._call("hipGraphDestroy", graph.source)
+
+
+def _mapped(prefix: str) -> list[Path]:
+    """Loaded libraries, which is the only way to see one that the system's loader found."""
+    maps = Path("/proc/self/maps")
+    lines = maps.read_text(errors="replace").splitlines() if maps.exists() else []
+    paths = {Path(line.split(maxsplit=5)[-1]) for line in lines}
+    return [path for path in paths if path.name.startswith(prefix)]
+
+
+DRIVER = RocmDriver

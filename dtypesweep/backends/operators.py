@@ -1,0 +1,115 @@
+"""The operators that models are written over.
+
+A tensor is a float32 matrix in a backend's memory, one row a token; the rows of a batch go sequence
+after sequence. It has a `shape`, and two slices give a view. Operators write into `out`.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from dtypesweep.arrays import Array
+
+T = TypeVar("T")  # a backend's tensor
+M = TypeVar("M")  # a backend's packed matrix
+
+ALL = slice(None)
+PROBES = 4
+# What `score` leaves for each token. kernels/score.hip has the same fields.
+SCORE = np.dtype(
+    [(name, "<f8") for name in ("sum", "squares", "error_squares", "master_squares")]
+    + [(name, "<f8") for name in ("nll", "kl", "agrees")]
+    + [("probes", "<f8", PROBES)]
+)
+
+
+@dataclass(frozen=True)
+class Scan(Generic[T]):
+    """C channels in H heads and G groups, with N states each, over S sequences."""
+
+    u: T  # [tokens, C]
+    delta: T  # [tokens, H], before its bias and softplus
+    a_log: T  # [H, N], or [H, 1] when a head's states decay alike
+    b: T  # [tokens, G × N]
+    c: T  # [tokens, G × N]
+    state: T  # [S × C, N], read and replaced
+    skip: T | None = None  # [1, H]
+    delta_bias: T | None = None  # [1, H]
+    gate: T | None = None  # [tokens, C]
+    delta_limit: tuple[float, float] = (0.0, math.inf)
+
+    def tensors(self) -> dict[str, T]:
+        named = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {k: v for k, v in named.items() if v is not None and k != "delta_limit"}
+
+    def map(self, convert: Callable[[T], Any]) -> "Scan[Any]":
+        return replace(self, **{name: convert(tensor) for name, tensor in self.tensors().items()})
+
+
+@dataclass(frozen=True)
+class ScanSizes:
+    sequences: int
+    length: int
+    channels: int
+    heads: int
+    groups: int
+    states: int
+
+    @classmethod
+    def of(cls, scan: Scan[Any]) -> "ScanSizes":
+        (tokens, channels), (state_rows, states) = scan.u.shape, scan.state.shape
+        sequences = state_rows // channels
+        heads, groups = scan.delta.shape[1], scan.b.shape[1] // states
+        return cls(sequences, tokens // sequences, channels, heads, groups, states)
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Element i < rotated / 2 of a head turns with element i + pairing / 2."""
+
+    head_width: int
+    rotated: int
+    pairing: int
+    start: int = 0
+    base: float = 10000.0
+
+
+class Operators(ABC, Generic[T, M]):
+    @abstractmethod
+    def empty(self, rows: int, columns: int) -> T:
+        """A tensor that lives until the enclosing scope ends."""
+
+    @abstractmethod
+    def embed(self, matrix: M, ids: T, out: T) -> None:
+        """The rows that `ids`, an uploaded int32 column, name."""
+
+    @abstractmethod
+    def rmsnorm(self, x: T, weight: T | None, out: T, epsilon: float, groups: int = 1) -> None: ...
+
+    @abstractmethod
+    def linear(
+        self,
+        x: T,
+        matrix: M,
+        out: T,
+        bias: T | None = None,
+        residual: T | None = None,
+        relu: bool = False,
+    ) -> None:
+        """relu(x · matrixᵀ + bias) + residual. The residual may be `out`."""
+
+    @abstractmethod
+    def conv(self, x: T, weight: T, bias: T | None, state: T, out: T, sequences: int) -> None:
+        """Causal, depthwise, then SiLU. `state` is each sequence's last `taps - 1` inputs."""
+
+    @abstractmethod
+    def scan(self, scan: Scan[T], out: T) -> None:
+        """h ← exp(Δ A) h + Δ B u, then (C · h + skip × u) × silu(gate)."""
+
+    @abstractmethod
+    def score(self, logits: T, master: T, targets: T) -> Array:
+        """One SCORE record a row, on the host."""

@@ -1,0 +1,1 @@
+"""What the commands do. Jobs return plain records, and print nothing."""

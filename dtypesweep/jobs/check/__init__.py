@@ -1,0 +1,1 @@
+"""The conformance suite: every operator and kernel variant against the reference."""

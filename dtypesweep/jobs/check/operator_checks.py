@@ -1,0 +1,219 @@
+"""Checks of the operators that have no swept weights, of graphs and of the vendor's library."""
+
+from collections.abc import Iterator
+from dataclasses import astuple, replace
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+
+from dtypesweep.backends.gpu.backend import GpuBackend
+from dtypesweep.backends.operators import PROBES, Rotary, Scan
+from dtypesweep.errors import BackendUnavailable
+from dtypesweep.formats.codec import encode
+from dtypesweep.jobs.check.case import (
+    PAST_A_GRID_SIDE,
+    Arrays,
+    Bench,
+    Case,
+    Output,
+    Skipped,
+    normal,
+)
+from dtypesweep.jobs.verify import conv_reference, scan_reference
+from dtypesweep.reference import operators as reference
+from dtypesweep.reference.operators import SCAN_TOLERANCE
+
+# Each side of the kernels' spans of 4, 16 and 32 tokens.
+_LENGTHS = (*range(1, 10), 15, 16, 17, 31, 32, 33, 65)
+_EPSILON = 1e-5
+_EXTREME = 100
+
+
+def _cases(op: str, names: str, *rows: tuple[Any, ...]) -> Iterator[Case]:
+    for row in rows:
+        yield Case(op, dict(zip(names.split(), row, strict=False)))
+
+
+def cases() -> Iterator[Case]:
+    yield from _cases(
+        "rmsnorm",
+        "tokens width groups weighted",
+        *((3, width, 1, True) for width in (1, 31, 33, 63, 65, 2561)),
+        (5, 16, 1, False),
+        (5, 130, 2, True),
+        (PAST_A_GRID_SIDE, 2, 1, True),
+    )
+    yield from _cases(
+        "conv",
+        "sequences length channels taps extreme",
+        *((2, length, 33, 4) for length in _LENGTHS),
+        *((2, 19, channels, taps) for channels, taps in ((31, 1), (63, 2), (65, 19))),
+        (2, 9, 65, 4, True),
+        (1, 2, PAST_A_GRID_SIDE, 4),
+        (PAST_A_GRID_SIDE, 1, 1, 4),
+    )
+    yield from _cases(
+        "scan",
+        "sequences length channels heads groups states mamba2 extreme",
+        *((2, length, 33, 33, 1, 16, False) for length in _LENGTHS),
+        *((2, length, 20, 4, 2, 128, True) for length in (1, 2, 15, 16, 17, 33)),
+        *((2, 9, width, width, 1, n, False) for width, n in ((31, 1), (63, 5), (65, 200))),
+        (3, 33, 72, 6, 3, 16, True),
+        (1, 9, 65, 65, 1, 16, False, True),
+        (1, 2, PAST_A_GRID_SIDE, PAST_A_GRID_SIDE, 1, 1, False),
+        (PAST_A_GRID_SIDE, 1, 1, 1, 1, 1, False),
+    )
+    turn = "tokens heads head_width rotated pairing start"
+    yield from _cases(
+        "rotary", turn, (5, 3, 64, 64, 64, 0), (33, 2, 66, 16, 16, 7), (3, 2, 64, 16, 64, 1000003)
+    )
+    yield from _cases("score", "tokens vocabulary", (3, 31), (2, 65), (5, 1031))
+    yield from _cases("graph", f"{turn} new_start", (5, 3, 64, 32, 64, 3, 41))
+    yield from _cases("vendor", "tokens rows columns", (64, 48, 32))
+
+
+def make_rmsnorm(case: Case, random: Generator) -> Arrays:
+    tokens, width, groups, weighted = case.take("tokens width groups weighted")
+    x = normal(random, tokens, width)
+    x[:, : width // groups] *= 100
+    x[0] *= np.float32(1e-4)  # where epsilon counts
+    return {"x": x} | ({"weight": normal(random, 1, width)} if weighted else {})
+
+
+def run_rmsnorm(bench: Bench, case: Case, arrays: Arrays) -> list[Output]:
+    x, weight, groups = arrays["x"], arrays.get("weight"), case.sizes["groups"]
+    expected, out = reference.rmsnorm(x, weight, _EPSILON, groups), bench.output(*x.shape)
+    bench.backend.rmsnorm(bench.input(x), bench.input(weight), out, _EPSILON, groups)
+    return [Output("out", bench.backend.read(out), expected)]
+
+
+def make_conv(case: Case, random: Generator) -> Arrays:
+    sequences, length, channels, taps = case.take("sequences length channels taps")
+    arrays = {
+        "x": normal(random, sequences * length, channels),
+        "weight": normal(random, channels, taps),
+        "state": normal(random, sequences * (taps - 1), channels),
+    }
+    if "extreme" in case.sizes:
+        return arrays | {"bias": np.sign(normal(random, 1, channels)) * _EXTREME}
+    return arrays | ({"bias": normal(random, 1, channels)} if length % 2 else {})
+
+
+def run_conv(bench: Bench, case: Case, arrays: Arrays) -> list[Output]:
+    operands, sequences = [*map(arrays.get, ("x", "weight", "bias"))], case.sizes["sequences"]
+    expected, past = conv_reference(
+        arrays["x"], arrays["weight"], arrays.get("bias"), arrays["state"], sequences
+    )
+    state, out = bench.state(arrays["state"]), bench.output(*expected.shape)
+    x, weight, bias = map(bench.input, operands)
+    bench.backend.conv(x, weight, bias, state, out, sequences)
+    read = bench.backend.read
+    return [Output("out", read(out), expected), Output("state", read(state), past)]
+
+
+def make_scan(case: Case, random: Generator) -> Arrays:
+    sequences, length, channels, heads = case.take("sequences length channels heads")
+    groups, states, mamba2 = case.take("groups states mamba2")
+    tokens = sequences * length
+    arrays = {
+        "u": normal(random, tokens, channels),
+        "delta": normal(random, tokens, heads) - 1,
+        "a_log": normal(random, heads, 1 if mamba2 else states),
+        "b": normal(random, tokens, groups * states),
+        "c": normal(random, tokens, groups * states),
+        "state": normal(random, sequences * channels, states),
+    }
+    if mamba2:
+        arrays["delta_bias"] = normal(random, 1, heads)
+    if length % 2:
+        arrays |= {"skip": normal(random, 1, heads), "gate": normal(random, tokens, channels)}
+    if "extreme" in case.sizes:
+        arrays |= {name: np.sign(arrays[name]) * _EXTREME for name in ("delta", "gate")}
+    return arrays
+
+
+def run_scan(bench: Bench, case: Case, arrays: Arrays) -> list[Output]:
+    operands: dict[str, Any] = arrays
+    scan = Scan(**operands, delta_limit=(0.1, 0.9) if case.sizes["mamba2"] else (0.0, np.inf))
+    _, expected, last_state = scan_reference(scan)
+    state, out = bench.state(scan.state), bench.output(*expected.shape)
+    bench.backend.scan(replace(scan.map(bench.input), state=state), out)
+    return [
+        Output("out", bench.backend.read(out), expected, SCAN_TOLERANCE),
+        Output("state", bench.backend.read(state), last_state, SCAN_TOLERANCE),
+    ]
+
+
+def make_rotary(case: Case, random: Generator) -> Arrays:
+    tokens, heads, head_width = case.take("tokens heads head_width")
+    return {"x": normal(random, tokens, heads * head_width)}
+
+
+def run_rotary(bench: Bench, case: Case, arrays: Arrays) -> list[Output]:
+    x, turn = arrays["x"], Rotary(*case.take("head_width rotated pairing start"))
+    expected, out = reference.rotary(x, *astuple(turn)), bench.output(*x.shape)
+    bench.backend.rotary(bench.input(x), out, turn)
+    return [Output("out", bench.backend.read(out), expected)]
+
+
+def run_graph(bench: Bench, case: Case, arrays: Arrays) -> list[Output]:
+    backend, turn = bench.backend, Rotary(*case.take("head_width rotated pairing start"))
+    if not isinstance(backend, GpuBackend):
+        raise Skipped("the CPU has no graphs")
+    x, out = bench.input(arrays["x"]), bench.output(*arrays["x"].shape)
+    poison = bench.input(np.full_like(arrays["x"], np.nan))
+    graph = backend.record(lambda: backend.rotary(x, out, turn))
+
+    def replayed(label: str, expected: Rotary) -> Output:
+        backend.copy(poison, out)
+        graph.replay()
+        return Output(label, backend.read(out), reference.rotary(arrays["x"], *astuple(expected)))
+
+    captured, moved = replayed("as captured", turn), replace(turn, start=case.sizes["new_start"])
+    graph.update(lambda: backend.rotary(x, out, moved))
+    return [captured, replayed("as updated", moved)]
+
+
+def make_score(case: Case, random: Generator) -> Arrays:
+    tokens, vocabulary = case.take("tokens vocabulary")
+    master = normal(random, tokens, vocabulary) * 30
+    logits = master + normal(random, tokens, vocabulary)
+    logits[0] = master[0, ::-1]
+    logits[-1, [3, 9]] = master[-1, [3, 17]] = 900  # the first of equal peaks wins
+    targets = random.integers(0, vocabulary, (tokens, 1), np.int32)
+    return {"logits": logits, "master": master, "targets": targets}
+
+
+def run_score(bench: Bench, case: Case, arrays: Arrays) -> list[Output]:
+    logits, master, targets = arrays["logits"], arrays["master"], arrays["targets"]
+    expected = reference.score(logits, master, targets, PROBES)
+    scores = bench.backend.score(*map(bench.input, (logits, master)), bench.backend.upload(targets))
+    return [Output(name, scores[name], values, 1e-9) for name, values in expected.items()]
+
+
+def make_vendor(case: Case, random: Generator) -> Arrays:
+    tokens, rows, columns = case.take("tokens rows columns")
+    shapes = {"x": (tokens, columns), "weight": (rows, columns), "bias": (1, rows)}
+    return {name: normal(random, *shape) for name, shape in shapes.items()}
+
+
+def run_vendor(bench: Bench, case: Case, arrays: Arrays) -> list[Output]:
+    backend = bench.backend
+    if not isinstance(backend, GpuBackend) or backend.identity.backend != "rocm":
+        raise Skipped("hipBLASLt is part of ROCm")
+    from dtypesweep.backends.gpu.hipblaslt import linear_bias_relu
+
+    operands = arrays["x"], arrays["weight"], arrays["bias"]
+    expected = reference.linear(*operands, relu=True)
+    (x, weight, bias), theirs = map(backend.upload, operands), bench.output(*expected.shape)
+    try:
+        linear_bias_relu(backend, x, weight, bias, theirs)
+    except BackendUnavailable as absence:
+        raise Skipped(f"hipBLASLt: {absence.reason}") from absence
+    ours = bench.output(*expected.shape)
+    backend.linear(x, backend.load(encode(arrays["weight"], "float32")), ours, bias, relu=True)
+    return [
+        Output("hipBLASLt", backend.read(theirs), expected),
+        Output("ours against hipBLASLt", backend.read(ours), backend.read(theirs)),
+    ]

@@ -1,0 +1,179 @@
+"""Checks that depend on a dtype: decode, encode, embed and linear."""
+
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.random import Generator
+
+from dtypesweep.arrays import Array
+from dtypesweep.errors import DtypesweepWarning
+from dtypesweep.formats.codec import ArraySource, Encoded, Encoder, decode
+from dtypesweep.formats.digest import hash_matrix
+from dtypesweep.formats.families import NARROW_BITS, Family
+from dtypesweep.formats.packing import pack
+from dtypesweep.formats.registry import DType
+from dtypesweep.formats.storage import Storage
+from dtypesweep.jobs.check.case import PAST_A_GRID_SIDE, Arrays, Bench, Case, Output, normal
+from dtypesweep.reference import operators as reference
+
+# Groups of 48 end in the middle of what one thread decodes, and leave a short last group.
+_ODD_GROUP = "group:48"
+# (kernels, scale, tokens, rows, columns): between them, every variant of every linear kernel.
+_LINEAR_SHAPES = (
+    ("portable", "group:128", 2, 4999, 300),
+    ("portable", _ODD_GROUP, 3, 37, 2300),
+    ("portable", "tensor", 2, 33, 31),
+    ("portable", _ODD_GROUP, 131, 129, 65),
+    ("portable", "channel", 9, 63, 1100),
+    ("matrix", "group:128", 17, 263, 1100),
+    ("matrix", "channel", 65, 257, 391),
+    ("matrix", _ODD_GROUP, 33, 31, 161),
+)
+
+
+def _case(op: str, dtype: DType, scale: str, kernels: str | None = None, **sizes: object) -> Case:
+    return Case(op, sizes, dtype.name, Storage.of(dtype, scale).scale, kernels)
+
+
+def cases(dtype: DType, first: bool) -> Iterator[Case]:
+    """`first` adds the cases that would show nothing new for a second dtype."""
+    codes = "all" if dtype.bits <= NARROW_BITS else "edges"
+    yield _case("decode", dtype, _ODD_GROUP, codes=codes)
+    for scale in ("tensor", "channel", _ODD_GROUP) if dtype.family.scale_bytes == 4 else ("tensor",):
+        yield _case("encode", dtype, scale, rows=19, columns=301)
+    for tokens in (33, PAST_A_GRID_SIDE)[: 1 + first]:
+        yield _case("embed", dtype, _ODD_GROUP, tokens=tokens, rows=65, columns=37)
+    for kernels, scale, tokens, rows, columns in _LINEAR_SHAPES:
+        for style in "residual", "range":
+            sizes = {"tokens": tokens, "rows": rows, "columns": columns, style: True}
+            yield _case("linear", dtype, scale, kernels, **sizes)
+    for kernels in "portable", "matrix":
+        yield _case("linear", dtype, "channel", kernels, tokens=64, rows=48, columns=32, relu=True)
+        shapes = [(tokens, 33, 63) for tokens in (*range(1, 10), 31, 32, 33)]
+        shapes += [(9, PAST_A_GRID_SIDE, 3), (PAST_A_GRID_SIDE, 3, 5)]
+        for tokens, rows, columns in shapes if first else ():
+            yield _case("linear", dtype, "channel", kernels, tokens=tokens, rows=rows, columns=columns)
+
+
+def _weights(random: Generator, rows: int, columns: int) -> Array:
+    """Sizes vary along rows and columns, so that a neighbour's scale is plainly the wrong one."""
+    sizes = random.uniform(0.2, 1, (rows, columns // 16 + 1)).repeat(16, axis=1)[:, :columns]
+    weights: Array = (normal(random, rows, columns) + 0.3) * sizes.astype(np.float32)
+    weights[rows // 2] = 0
+    return weights
+
+
+def _stored(encoded: Encoded) -> Arrays:
+    parts = {"packed": encoded.packed, "scales": encoded.scales, "offsets": encoded.offsets}
+    return {"shape": np.array(encoded.shape)} | {k: v for k, v in parts.items() if v is not None}
+
+
+def _encoded(case: Case, arrays: Arrays) -> Encoded:
+    shape = tuple(arrays["shape"].tolist())
+    encoded = Encoded(case.storage, shape, arrays["packed"], *map(arrays.get, ("scales", "offsets")))
+    if encoded.nbytes != case.storage.nbytes(*shape):
+        raise ValueError("the weights do not have the size that their shape implies")
+    return encoded
+
+
+def _edge_codes(family: Family, random: Generator) -> Array:
+    if family.scale_bytes:
+        near_powers = [(1 << bit) + step for bit in range(family.bits + 1) for step in (-1, 0, 1)]
+        edges = np.array([code % (1 << family.bits) for code in near_powers], family.code_type)
+        return np.concatenate([edges, ~edges, np.frombuffer(random.bytes(4096), family.code_type)])
+    info = np.finfo(np.float32)
+    edges = np.array([0, info.smallest_subnormal, info.tiny, 1, 1 + info.eps, info.max, np.inf])
+    values = np.concatenate([edges, -edges, [np.nan], random.standard_normal(500)])
+    return family.codes(values, values, values)
+
+
+def make_decode(case: Case, random: Generator) -> Arrays:
+    storage, family = case.storage, case.storage.family
+    if family.bits <= NARROW_BITS:
+        codes = np.arange(1 << family.bits).astype(family.code_type)
+    else:
+        codes = _edge_codes(family, random)
+    # An odd width moves every code through every position in a word.
+    shape = max(32, len(codes) // 257 + 1), 257
+    scale_shape = storage.scale_shape(*shape)
+    scales = offsets = None
+    if family.scale_bytes == 1:
+        scales = np.resize(np.arange(255, dtype=np.uint8), scale_shape)
+    elif family.scale_bytes:
+        scales = random.uniform(0.5, 2, scale_shape).astype(np.float32)
+        scales[0] = 1
+    if family.has_offset:
+        offsets = (random.uniform(-1, 0, scale_shape) * 2.0**family.bits).astype(np.float32)
+    stream = pack(np.resize(codes, shape), family.bits)
+    return _stored(Encoded(storage, shape, stream, scales, offsets))
+
+
+def run_gather(bench: Bench, case: Case, arrays: Arrays) -> list[Output]:
+    encoded = _encoded(case, arrays)
+    ids = arrays.get("ids", np.arange(encoded.shape[0]))
+    if ids.min() < 0 or ids.max() >= encoded.shape[0]:
+        raise ValueError("a token id is outside the matrix")
+    backend, expected = bench.backend, decode(encoded)[ids]
+    out = bench.output(*expected.shape)
+    backend.embed(backend.load(encoded), backend.upload(ids.astype(np.int32)[:, None]), out)
+    return [Output("values", backend.read(out), expected, exact=True)]
+
+
+def make_encode(case: Case, random: Generator) -> Arrays:
+    weights = _weights(random, *case.take("rows columns"))
+    columns = weights.shape[1]
+    weights[0] = (np.arange(columns) % 57 - 28) / 4  # ties
+    weights[1] = 0.3
+    weights[2] = -0.0
+    weights[3] *= np.float32(1e-38)
+    weights[4] *= np.exp2(random.integers(-30, 0, columns))
+    if case.scale != "tensor":
+        weights[5] = np.clip(weights[5], -1, 1) * np.float32(3e38)
+    return {"weights": weights}
+
+
+def run_encode(bench: Bench, case: Case, arrays: Arrays) -> list[Output]:
+    """The device's encoder and digest, against the host's."""
+    source = ArraySource(arrays["weights"])
+    with warnings.catch_warnings(action="ignore", category=DtypesweepWarning):
+        matrix = bench.backend.pack(source, case.storage)
+        encoded = Encoder(source, case.storage).encode()
+    found, expected = (
+        np.array(hashes, np.uint64)[:, None].view(np.uint32).astype(np.float64)
+        for hashes in (bench.backend.hash_matrix(matrix), hash_matrix(encoded))
+    )
+    return [Output("hashes of codes, scales and offsets", found, expected, exact=True)]
+
+
+def _encoded_weights(case: Case, random: Generator) -> Arrays:
+    source = ArraySource(_weights(random, *case.take("rows columns")))
+    return _stored(Encoder(source, case.storage).encode())
+
+
+def make_embed(case: Case, random: Generator) -> Arrays:
+    tokens, rows = case.take("tokens rows")
+    return _encoded_weights(case, random) | {"ids": np.resize(random.permutation(rows), tokens)}
+
+
+def make_linear(case: Case, random: Generator) -> Arrays:
+    tokens, rows, columns = case.take("tokens rows columns")
+    arrays = _encoded_weights(case, random) | {"x": normal(random, tokens, columns)}
+    if "range" in case.sizes:
+        arrays["x"][1::2, columns // 2] = 1e4
+        arrays["x"] *= np.geomspace(1e-20, 1e20, tokens, dtype=np.float32)[:, None]
+    if "relu" in case.sizes or "residual" in case.sizes:
+        arrays["bias"] = normal(random, 1, rows)
+    if "residual" in case.sizes:
+        arrays["residual"] = normal(random, tokens, rows)
+    return arrays
+
+
+def run_linear(bench: Bench, case: Case, arrays: Arrays) -> list[Output]:
+    encoded, x, relu = _encoded(case, arrays), arrays["x"], "relu" in case.sizes
+    terms = arrays.get("bias"), arrays.get("residual")
+    expected = reference.linear(x, decode(encoded), *terms, relu)
+    out = bench.output(*expected.shape)
+    matrix, backend = bench.backend.load(encoded), bench.backend
+    backend.linear(bench.input(x), matrix, out, *map(bench.input, terms), relu)
+    return [Output("out", backend.read(out), expected, each_row="range" in case.sizes)]

@@ -1,0 +1,195 @@
+"""Chooses checks, runs them on one backend, and records each verdict."""
+
+import zlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from dtypesweep.backends.base import AnyBackend, Product
+from dtypesweep.backends.select import Choice
+from dtypesweep.errors import InputError, suggest
+from dtypesweep.formats.registry import DType
+from dtypesweep.jobs.check import block_checks, dump
+from dtypesweep.jobs.check import operator_checks as plain
+from dtypesweep.jobs.check import storage_checks as stored
+from dtypesweep.jobs.check.case import Arrays, Bench, Case, Output, Skipped
+from dtypesweep.jobs.records import ROW_ERRORS, Outcome, describe_error, running
+
+Make = Callable[[Case, np.random.Generator], Arrays]
+Run = Callable[[Bench, Case, Arrays], list[Output]]
+
+OPS: dict[str, tuple[Make, Run]] = {
+    "decode": (stored.make_decode, stored.run_gather),
+    "encode": (stored.make_encode, stored.run_encode),
+    "embed": (stored.make_embed, stored.run_gather),
+    "linear": (stored.make_linear, stored.run_linear),
+    "block": (block_checks.make_block, block_checks.run_block),
+    "rmsnorm": (plain.make_rmsnorm, plain.run_rmsnorm),
+    "conv": (plain.make_conv, plain.run_conv),
+    "scan": (plain.make_scan, plain.run_scan),
+    "rotary": (plain.make_rotary, plain.run_rotary),
+    "score": (plain.make_score, plain.run_score),
+    "graph": (plain.make_rotary, plain.run_graph),
+    "vendor": (plain.make_vendor, plain.run_vendor),
+}
+
+# A check, and its inputs if they come from a dump.
+Job = tuple[Case, Arrays | None]
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    output: str
+    index: tuple[int, ...]
+    expected: float
+    actual: float
+
+    def __str__(self) -> str:
+        place = f"{self.output} {list(self.index)}"
+        return f"{place}: expected {self.expected:.9g}, actual {self.actual:.9g}"
+
+
+@dataclass
+class CheckRow:
+    name: str
+    op: str
+    dtype: str | None
+    status: str = "pass"
+    error: float | None = None
+    message: str | None = None
+    mismatch: Mismatch | None = None
+
+
+@dataclass(kw_only=True)
+class CheckReport(Outcome):
+    results: list[CheckRow] = field(default_factory=list)
+
+
+def select(dtypes: list[DType], ops: Iterable[str]) -> list[Job]:
+    wanted = [name.strip().lower() for entry in ops for name in entry.split(",")] or list(OPS)
+    for op in wanted:
+        if op not in OPS:
+            raise InputError(f"unknown --op {op!r}{suggest(op, OPS)}; there are {', '.join(OPS)}")
+    cases = list(plain.cases())
+    for dtype in dtypes:
+        first = dtype is dtypes[0]
+        cases += [*stored.cases(dtype, first), *block_checks.cases(dtype, first)]
+    return [(case, None) for case in cases if case.op in wanted]
+
+
+def from_dump(folder: Path) -> list[Job]:
+    jobs: list[Job] = list(dump.load(folder))
+    for case, _ in jobs:
+        if case.op not in OPS:
+            raise InputError(f"{folder} holds a check of the unknown op {case.op!r}")
+    return jobs
+
+
+def make_inputs(case: Case) -> Arrays:
+    return OPS[case.op][0](case, np.random.default_rng(zlib.crc32(case.name.encode())))
+
+
+def _outputs(backend: AnyBackend, case: Case, inputs: Arrays, iterations: int) -> list[Output]:
+    """The first run's outputs, and those of the first repeat that differs from them."""
+
+    def once() -> list[Output]:
+        with backend.scope():
+            bench = Bench(backend)
+            return OPS[case.op][1](bench, case, inputs) + bench.margins()
+
+    first = once()
+    for repeat in range(2, iterations + 1):
+        changed = [
+            Output(f"{new.label}, run {repeat} against run 1", new.actual, old.actual, exact=True)
+            for new, old in zip(once(), first, strict=True)
+            if new.actual.tobytes() != old.actual.tobytes()
+        ]
+        if changed:
+            return first + changed
+    return first
+
+
+def _judge(row: CheckRow, outputs: list[Output]) -> None:
+    for output in outputs:
+        error, index = output.judge()
+        row.error = max(row.error or 0.0, error)
+        if index is not None and row.mismatch is None:
+            values = float(output.expected[index]), float(output.actual[index])
+            row.mismatch = Mismatch(output.label, index, *values)
+            row.status, row.message = "fail", str(row.mismatch)
+
+
+def run_case(
+    backend: AnyBackend, case: Case, inputs: Arrays, iterations: int = 1
+) -> tuple[CheckRow, list[Output]]:
+    row, outputs = CheckRow(case.name, case.op, case.dtype), []
+    try:
+        outputs = _outputs(backend, case, inputs, iterations)
+        _judge(row, outputs)
+    except Skipped as reason:
+        row.status, row.message = "skip", str(reason)
+    except ROW_ERRORS as error:
+        row.status, row.message = "error", describe_error(error)
+    return row, outputs
+
+
+def _compile_ahead(backend: AnyBackend, cases: Iterable[Case], default: str) -> None:
+    for case in cases:
+        if case.dtype and (case.kernels or default) in backend.kernel_choices:
+            backend.kernels = case.kernels or default
+            if case.op == "linear":
+                backend.expect([Product(case.storage, *case.take("tokens rows columns"))])
+            else:
+                backend.expect([Product(case.storage, 0, 1, 1)] if case.op == "decode" else [])
+
+
+def check(
+    jobs: list[Job],
+    choice: Choice,
+    iterations: int = 2,
+    dump_to: Path | None = None,
+    on_row: Callable[[CheckRow], None] = lambda row: None,
+) -> CheckReport:
+    """Runs both families of linear kernels, unless `choice` names one."""
+    report = CheckReport(settings={"iterations": iterations})
+    with running(report, choice) as backend:
+        if backend is None:
+            return report
+        default, report.kernels = backend.kernels, choice.kernels or ",".join(backend.kernel_choices)
+        new_cases = [case for case, dumped in jobs if dumped is None]
+        _compile_ahead(backend, (c for c in new_cases if _wanted(c, choice)), default)
+        for case, dumped in jobs:
+            runnable = case.kernels in (None, *backend.kernel_choices)
+            backend.kernels = choice.kernels or (runnable and case.kernels) or default
+            if dumped is None and not _wanted(case, choice):
+                continue
+            if dumped is None and not runnable:
+                row = CheckRow(case.name, case.op, case.dtype, "skip", message="no matrix cores")
+            else:
+                inputs = make_inputs(case) if dumped is None else dumped
+                row, outputs = _run_or_refuse(backend, case, inputs, iterations, dumped is not None)
+                if dump_to and row.status in ("fail", "error"):
+                    where = {k: getattr(report, k) for k in ("backend", "device", "versions")}
+                    dump.save(dump_to, case, inputs, outputs, where | {"message": row.message})
+                backend.trim()
+            report.results.append(row)
+            on_row(row)
+    return report
+
+
+def _wanted(case: Case, choice: Choice) -> bool:
+    return choice.kernels is None or case.kernels in (None, choice.kernels)
+
+
+def _run_or_refuse(
+    backend: AnyBackend, case: Case, inputs: Arrays, iterations: int, from_user: bool
+) -> tuple[CheckRow, list[Output]]:
+    """Each check computes its reference first, so a dump's wrong shapes never reach a device."""
+    try:
+        return run_case(backend, case, inputs, iterations)
+    except (ValueError, LookupError, TypeError, ArithmeticError) as error:
+        if from_user:
+            raise InputError(f"the dump of {case.name!r} is damaged: {error!r}") from error
+        raise

@@ -1,0 +1,141 @@
+"""Runs a workload's stored models, and scores each token against the master's output."""
+
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dtypesweep.arrays import Array
+from dtypesweep.backends.base import AnyBackend
+from dtypesweep.backends.cpu import CpuBackend
+from dtypesweep.backends.operators import SCORE
+from dtypesweep.formats.storage import MASTER
+from dtypesweep.jobs.records import Coverage
+from dtypesweep.jobs.verify import Verdict
+from dtypesweep.jobs.watch import Watch
+from dtypesweep.jobs.workload import Workload
+from dtypesweep.models import blocks
+from dtypesweep.models.language import PASS_ELEMENTS, LanguageModel, Pass, Schedule
+from dtypesweep.models.model import StoredModel
+from dtypesweep.models.weights import MountedWeights
+from dtypesweep.reference import blocks as reference_blocks
+from dtypesweep.reference.operators import TOLERANCE, relative_error
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    scores: Array  # SCORE records, [windows, tokens]
+    digest: str
+    verdict: Verdict | None
+
+
+class Evaluator(ABC):
+    def __init__(self, backend: AnyBackend, workload: Workload) -> None:
+        self._backend, self._workload = backend, workload
+        master = workload.master
+        self._master_model = StoredModel(master, dict.fromkeys(master.matrices, MASTER))
+        self._piece_tokens = workload.shape[0] * workload.shape[1]
+
+    def expect(self, models: Iterable[StoredModel]) -> None:
+        for model in self._master_model, *models:
+            self._backend.expect(model.products(self._piece_tokens))
+
+    @abstractmethod
+    def run_master(self) -> Array | None:
+        """Comes first. With a text, returns the master's own scores."""
+
+    @abstractmethod
+    def run(self, model: StoredModel, verify: str) -> Evaluation: ...
+
+
+def smoke_verdict(model: StoredModel, x: Array, y: Array) -> Verdict:
+    weights = {k: model.values(v).astype(np.float64) for k, v in model.master.layer(0).items()}
+    error = relative_error(y, np.stack([reference_blocks.smoke(one, weights) for one in x]))
+    failure = None if error <= TOLERANCE else f"output: error {error:.3g} is over {TOLERANCE:g}"
+    tokens = x.shape[0] * x.shape[1]
+    return Verdict(error, failure, Coverage(1, 1, tokens, tokens))
+
+
+class _SmokeEvaluator(Evaluator):
+    def run_master(self) -> None:
+        weights = MountedWeights(self._backend, self._master_model)
+        self._master_output = blocks.smoke(weights, self._workload.inputs)
+
+    def run(self, model: StoredModel, verify: str) -> Evaluation:
+        x, weights = self._workload.inputs, MountedWeights(self._backend, model, hashing=True)
+        y = blocks.smoke(weights, x)
+        rows, master_rows = (output.reshape(-1, x.shape[2]) for output in (y, self._master_output))
+        scores = CpuBackend().score(rows, master_rows, np.zeros((len(rows), 1), np.int32))
+        verdict = None if verify == "off" else smoke_verdict(model, x, y)
+        return Evaluation(scores.reshape(x.shape[:2]), weights.digest(), verdict)
+
+
+def hidden_passes(
+    network: LanguageModel, schedule: Schedule, tokens: Array
+) -> Generator[tuple[Pass, Any], None, None]:
+    """Each pass's final hidden states, which last until the next is asked for."""
+    backend = network.backend
+    with backend.scope():
+        states = network.new_state(1) if schedule.carries_state else None
+        for one in schedule.passes:
+            with backend.scope():
+                ids = backend.upload(tokens.reshape(-1, 1)[one.tokens])
+                yield one, network.hidden(ids, one, states)
+
+
+class _LanguageEvaluator(Evaluator):
+    def __init__(self, backend: AnyBackend, workload: Workload) -> None:
+        super().__init__(backend, workload)
+        self._tokens, size = workload.inputs, workload.master.architecture
+        windows, length = self._tokens.shape
+        self._schedule = Schedule.of(backend, size, windows, length, workload.batch)
+        self._piece_tokens = self._schedule.pieces[0].stop
+        self._targets = np.roll(self._tokens, -1, axis=1).reshape(-1, 1)
+        self._master = LanguageModel(MountedWeights(backend, self._master_model))
+        shape = windows * length, size.width
+        if shape[0] * shape[1] <= PASS_ELEMENTS:
+            self._master_hidden = np.empty(shape, np.float32)
+        else:
+            with tempfile.TemporaryFile() as file:
+                self._master_hidden = np.memmap(file, np.float32, "w+", shape=shape)
+
+    def run_master(self) -> Array | None:
+        scores = np.empty(self._tokens.size, SCORE)
+        with closing(hidden_passes(self._master, self._schedule, self._tokens)) as passes:
+            for one, hidden in passes:
+                self._master_hidden[one.tokens] = self._backend.read(hidden)
+                if self._workload.has_text:
+                    scores[one.tokens] = self._score(self._master, one, hidden)
+        return scores.reshape(self._tokens.shape) if self._workload.has_text else None
+
+    def run(self, model: StoredModel, verify: str) -> Evaluation:
+        weights = MountedWeights(self._backend, model, hashing=True)
+        watch = None if verify == "off" else Watch(weights, self._schedule, verify)
+        network = LanguageModel(weights, watch)
+        with closing(hidden_passes(network, self._schedule, self._tokens)) as passes:
+            scores = np.concatenate([self._score(network, *each) for each in passes])
+        verdict = watch.verdict if watch else None
+        return Evaluation(scores.reshape(self._tokens.shape), weights.digest(), verdict)
+
+    def _score(self, network: LanguageModel, one: Pass, hidden: Any) -> Array:
+        backend, vocabulary = self._backend, network.size.vocabulary
+        scores = []
+        with network.head() as own, self._master.head() as master:
+            for piece, rows in network.logit_blocks(one):
+                with backend.scope():
+                    ops, count = network.ops(None, piece), rows.stop - rows.start
+                    logits, master_logits = (backend.empty(count, vocabulary) for _ in range(2))
+                    ops.linear(hidden[rows, :], own["head"], logits)
+                    master_hidden = backend.upload(self._master_hidden[one.tokens][rows])
+                    backend.linear(master_hidden, master["head"], master_logits)
+                    targets = backend.upload(self._targets[one.tokens][rows])
+                    scores.append(ops.score(logits, master_logits, targets))
+        return np.concatenate(scores)
+
+
+def evaluator(backend: AnyBackend, workload: Workload) -> Evaluator:
+    return (_SmokeEvaluator if workload.master.is_smoke else _LanguageEvaluator)(backend, workload)

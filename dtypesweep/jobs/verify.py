@@ -1,0 +1,225 @@
+"""Operators that run on a backend and are compared with the reference, on the backend's inputs.
+
+A bias, residual or skip term could dwarf an error, so such an operator is also run without it.
+The reference's weights come from the host's encoder and the master, never from the backend.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dtypesweep.arrays import Array
+from dtypesweep.backends.base import AnyBackend
+from dtypesweep.backends.operators import ALL, PROBES, Operators, Scan, ScanSizes
+from dtypesweep.formats.codec import Encoder, MatrixSource
+from dtypesweep.formats.storage import Storage
+from dtypesweep.jobs.records import Coverage
+from dtypesweep.parallel import row_blocks, spans, thread_map
+from dtypesweep.reference import operators as reference
+from dtypesweep.reference.operators import SCAN_TOLERANCE, TOLERANCE
+
+# A sample is some runs, spread evenly from the first element to the last: (runs, length).
+TOKEN_SAMPLE = 3, 8
+ROW_SAMPLE = 8, 64
+_CHANNEL_SAMPLE = 2, 16
+_SCORE_FLOOR = 1e-4
+
+
+def _spread(count: int, runs: int, length: int) -> list[slice]:
+    if count <= runs * length:
+        return [slice(0, count)]
+    starts = ((count - length) * run // (runs - 1) for run in range(runs))
+    return [slice(start, start + length) for start in starts]
+
+
+def _by_sequence(sequences: int, *tensors: Array) -> list[Array]:
+    return [t.reshape(sequences, len(t) // sequences, t.shape[1]) for t in tensors]
+
+
+def scan_reference(scan: Scan[Array]) -> tuple[Array, Array, Array]:
+    """C · h alone, the whole output, and the last state."""
+    step = reference.step_sizes(scan.delta, scan.delta_bias, scan.delta_limit)
+    sequences = ScanSizes.of(scan).sequences
+    u, step, b, c, state = _by_sequence(sequences, scan.u, step, scan.b, scan.c, scan.state)
+    bare, state = reference.recurrence(u, step, scan.a_log, b, c, state)
+    bare, state = bare.reshape(scan.u.shape), state.reshape(scan.state.shape)
+    return bare, reference.skip_and_gate(bare, scan.u, scan.skip, scan.gate), state
+
+
+def conv_reference(
+    x: Array, weight: Array, bias: Array | None, state: Array, sequences: int
+) -> tuple[Array, Array]:
+    inputs, past = _by_sequence(sequences, x, state)
+    out, past = reference.conv(inputs, weight, bias, past)
+    return out.reshape(x.shape), past.reshape(state.shape)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    error: float
+    failure: str | None
+    coverage: Coverage | None = None
+
+    @property
+    def status(self) -> str:
+        return "fail" if self.failure else "pass"
+
+
+class Verifier(Operators[Any, Any]):
+    """`origin` gives the master weights and the storage of a matrix on the backend."""
+
+    def __init__(
+        self,
+        backend: AnyBackend,
+        origin: Callable[[Any], tuple[MatrixSource, Storage]] | None = None,
+        whole: bool = False,
+    ) -> None:
+        self._backend, self._origin, self._whole = backend, origin, whole
+        self._encoders: dict[str, Encoder] = {}
+        self.where = ""
+        self.verdict = Verdict(0.0, None)
+
+    def _judge(self, what: str, error: float, tolerance: float = TOLERANCE) -> None:
+        failure = f"{what}: error {error:.3g} is over {tolerance:g}" if error > tolerance else None
+        self.verdict = Verdict(max(self.verdict.error, error), self.verdict.failure or failure)
+
+    def _compare(self, what: str, actual: Array, expected: Array, limit: float = TOLERANCE) -> None:
+        self._judge(what + self.where, reference.relative_error(actual, expected), limit)
+
+    def runs(self, count: int, sample: tuple[int, int]) -> list[slice]:
+        return [slice(0, count)] if self._whole else _spread(count, *sample)
+
+    def _tokens(self, tensor: Any) -> Array:
+        runs = self.runs(tensor.shape[0], TOKEN_SAMPLE)
+        return np.vstack([self._backend.read(tensor[run, :]) for run in runs])
+
+    def _read(self, tensor: Any, rows: slice = ALL, columns: slice = ALL) -> Any:
+        return None if tensor is None else self._backend.read(tensor[rows, columns])
+
+    def _encoder(self, matrix: Any) -> tuple[str, Encoder]:
+        assert self._origin, "a matrix cannot be verified without its origin"
+        source, storage = self._origin(matrix)
+        if source.name not in self._encoders:
+            self._encoders[source.name] = Encoder(source, storage)
+        return source.name, self._encoders[source.name]
+
+    def empty(self, rows: int, columns: int) -> Any:
+        return self._backend.empty(rows, columns)
+
+    def embed(self, matrix: Any, ids: Any, out: Any) -> None:
+        self._backend.embed(matrix, ids, out)
+        name, encoder = self._encoder(matrix)
+        rows, places = np.unique(self._tokens(ids).view(np.int32)[:, 0], return_inverse=True)
+        expected = np.vstack([encoder.rounded(slice(row, row + 1)) for row in rows.tolist()])
+        self._compare(f"embedding by {name}", self._tokens(out), expected[places])
+
+    def rmsnorm(self, x: Any, weight: Any, out: Any, epsilon: float, groups: int = 1) -> None:
+        expected = reference.rmsnorm(self._tokens(x), self._read(weight), epsilon, groups)
+        self._backend.rmsnorm(x, weight, out, epsilon, groups)
+        self._compare("rmsnorm", self._tokens(out), expected)
+
+    def linear(
+        self,
+        x: Any,
+        matrix: Any,
+        out: Any,
+        bias: Any = None,
+        residual: Any = None,
+        relu: bool = False,
+    ) -> None:
+        name, encoder = self._encoder(matrix)
+        inputs = reference.wide(self._tokens(x))
+        runs = self.runs(out.shape[1], ROW_SAMPLE)
+        if self._whole:
+            runs = row_blocks(out.shape[1], x.shape[1])
+        rows = np.r_[tuple(runs)]
+        product = np.hstack(
+            [
+                reference.linear(inputs, np.vstack(thread_map(encoder.rounded, runs[some])))
+                for some in spans(len(runs), 16)
+            ]
+        )
+        expected = reference.finish_linear(
+            product,
+            None if bias is None else self._read(bias)[:, rows],
+            None if residual is None else self._tokens(residual)[:, rows],
+            relu,
+        )
+        if expected is not product:
+            with self._backend.scope():
+                bare = self.empty(*out.shape)
+                self._backend.linear(x, matrix, bare)
+                self._compare(f"linear by {name}", self._tokens(bare)[:, rows], product)
+        self._backend.linear(x, matrix, out, bias, residual, relu)
+        self._compare(f"linear by {name}", self._tokens(out)[:, rows], expected)
+
+    def conv(self, x: Any, weight: Any, bias: Any, state: Any, out: Any, sequences: int) -> None:
+        runs = self.runs(x.shape[1], _CHANNEL_SAMPLE)
+        before = [self._read(state, ALL, run) for run in runs]
+        self._backend.conv(x, weight, bias, state, out, sequences)
+        for run, past in zip(runs, before, strict=True):
+            operands = self._read(x, ALL, run), self._read(weight, run), self._read(bias, ALL, run)
+            expected, past = conv_reference(*operands, past, sequences)
+            self._compare("convolution", self._read(out, ALL, run), expected)
+            self._compare("convolution state", self._read(state, ALL, run), past)
+
+    def scan(self, scan: Scan[Any], out: Any) -> None:
+        with self._backend.scope():
+            state, bare = self.empty(*scan.state.shape), self.empty(*out.shape)
+            self._backend.copy(scan.state, state)
+            parts = [(part.map(self._read), *where) for part, *where in self._scan_parts(scan)]
+            self._backend.scan(replace(scan, state=state, skip=None, gate=None), bare)
+            self._backend.scan(scan, out)
+            for part, tokens, channels, state_rows in parts:
+                actual = [self._read(tensor, tokens, channels) for tensor in (bare, out)]
+                actual.append(self._read(scan.state, state_rows))
+                for found, expected in zip(actual, scan_reference(part), strict=True):
+                    self._compare("scan", found, expected, SCAN_TOLERANCE)
+
+    def _scan_parts(self, scan: Scan[Any]) -> list[tuple[Scan[Any], slice, slice, slice]]:
+        """Some heads of one group of one sequence are a scan of their own."""
+        if self._whole:
+            return [(scan, ALL, ALL, ALL)]
+        size = ScanSizes.of(scan)
+        width, group_heads = size.channels // size.heads, size.heads // size.groups
+        count = min(max(1, _CHANNEL_SAMPLE[1] // width), group_heads)
+        parts = []
+        for sequence, first in {(0, 0), (size.sequences - 1, size.heads - count)}:
+            tokens = slice(sequence * size.length, (sequence + 1) * size.length)
+            heads = slice(first, first + count)
+            # Within one wide head, only its first or last channels.
+            taken = min(count * width, _CHANNEL_SAMPLE[1]) if count == 1 else count * width
+            start = heads.stop * width - taken if first else 0
+            channels = slice(start, start + taken)
+            group = first // group_heads
+            states = slice(group * size.states, (group + 1) * size.states)
+            state_start = sequence * size.channels + start
+            state_rows = slice(state_start, state_start + taken)
+            index = {
+                "u": (tokens, channels),
+                "gate": (tokens, channels),
+                "delta": (tokens, heads),
+                "a_log": (heads, ALL),
+                "b": (tokens, states),
+                "c": (tokens, states),
+                "state": (state_rows, ALL),
+                "skip": (ALL, heads),
+                "delta_bias": (ALL, heads),
+            }
+            views = {name: tensor[index[name]] for name, tensor in scan.tensors().items()}
+            parts.append((replace(scan, **views), tokens, channels, state_rows))
+        return parts
+
+    def score(self, logits: Any, master: Any, targets: Any) -> Array:
+        scores = self._backend.score(logits, master, targets)
+        for run in _spread(len(scores), 2, 1):
+            y, m, ids = (self._read(tensor, run) for tensor in (logits, master, targets))
+            with np.errstate(invalid="ignore"):
+                expected = reference.score(y, m, ids.view(np.int32), PROBES)
+            for name, values in expected.items():
+                # The floor keeps float64's own rounding of a KL near zero from counting.
+                gap = reference.relative_error(scores[run][name] - values, np.zeros(1))
+                self._judge(f"metric {name}", gap / max(np.linalg.norm(values), _SCORE_FLOOR))
+        return scores

@@ -1,0 +1,126 @@
+"""A model and its input, validated before any device is opened."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dtypesweep.arrays import Array
+from dtypesweep.errors import InputError
+from dtypesweep.formats.storage import FITS, parse_scale
+from dtypesweep.models.model import Recipe
+from dtypesweep.weights import seeded
+from dtypesweep.weights.load import load_master
+from dtypesweep.weights.master import Master
+from dtypesweep.weights.smoke import effective_seed, smoke_input
+from dtypesweep.weights.text import read_text, text_windows
+
+PathLike = str | os.PathLike[str]
+Overrides = Mapping[str, str] | Iterable[tuple[str, str]]
+
+_MOST_TOKENS = 1 << 24
+_MOST_SMOKE_INPUTS = 1 << 25
+
+
+@dataclass(frozen=True)
+class Workload:
+    recipe: Recipe
+    # Token ids [windows, tokens], or for smoke, activations [batch, tokens, width].
+    inputs: Array
+    batch: int | None
+    has_text: bool
+    settings: dict[str, Any]
+
+    @property
+    def master(self) -> Master:
+        return self.recipe.master
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        size = self.master.architecture
+        return self.inputs.shape[0], self.inputs.shape[1], size.vocabulary or size.width
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options that say what to compute, named as on the command line."""
+
+    model: PathLike = "smoke"
+    seed: int | None = None
+    d_model: int | None = None
+    seq_len: int | None = None
+    batch: int | None = None
+    text: PathLike | None = None
+    tokenizer: PathLike | None = None
+    revision: str | None = None
+    max_tokens: int | None = None
+    scale: str | None = None
+    fit: str = "absmax"
+    overrides: Overrides = ()
+
+    def __post_init__(self) -> None:
+        least = 1 if self.text is None else 2
+        counts = ("seq_len", least), ("batch", 1), ("max_tokens", 2)
+        for name, smallest in counts:
+            if (value := getattr(self, name)) is not None and not smallest <= value <= _MOST_TOKENS:
+                raise InputError(f"{_flag(name)} must be {smallest} to {_MOST_TOKENS}, not {value}")
+        if self.text is not None and self.model == "smoke":
+            raise InputError("--text needs a language model: name one with --model")
+        for name in "tokenizer", "max_tokens":
+            if getattr(self, name) is not None and self.text is None:
+                raise InputError(f"{_flag(name)} applies only with --text")
+        if self.scale is not None:
+            parse_scale(self.scale)
+        if self.fit not in FITS:
+            raise InputError(f"fit must be absmax or mse, not {self.fit!r}")
+
+    def recipe(self, headers_only: bool = False) -> Recipe:
+        master = load_master(self.model, self.seed, self.d_model, self.revision, headers_only)
+        return Recipe(master, self.scale, self.fit, self.overrides)
+
+    def load(self) -> Workload:
+        smoke = self.model == "smoke"
+        length, batch = self.seq_len or (3 if smoke else 128), self.batch or 1
+        if self.text is None and batch * length > _MOST_TOKENS:
+            raise InputError(f"--batch × --seq-len is past the limit of {_MOST_TOKENS} tokens")
+        text = None if self.text is None else read_text(self.text)
+        recipe = self.recipe()
+        master, size = recipe.master, recipe.master.architecture
+        seed: int | None = self.seed or 0
+        if smoke:
+            if batch * length * size.width > _MOST_SMOKE_INPUTS:
+                limit = f"past the limit of {_MOST_SMOKE_INPUTS}"
+                raise InputError(f"--batch × --seq-len × --d-model is {limit}")
+            seed = effective_seed(size.width, self.seed)
+            inputs = smoke_input(batch, length, size.width, seed)
+        elif text is None:
+            inputs = seeded.tokens(self.seed or 0, batch, length, size.vocabulary)
+        else:
+            if not master.random:
+                if self.seed is not None:
+                    raise InputError("--seed has nothing to draw with a checkpoint and --text")
+                seed = None
+            inputs = text_windows(text, master, self.tokenizer, length, self.max_tokens)
+        settings = recipe_settings(recipe) | {
+            "seed": seed,
+            "seq_len": inputs.shape[1],
+            "windows": inputs.shape[0],
+            "text": text and hashlib.sha256(inputs.astype("<i4").tobytes()).hexdigest()[:16],
+        }
+        return Workload(recipe, inputs, self.batch, text is not None, settings)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def recipe_settings(recipe: Recipe) -> dict[str, Any]:
+    return {
+        "model": recipe.master.identity,
+        "random_weights": recipe.master.random,
+        "d_model": recipe.master.architecture.width,
+        "scale": recipe.scale,
+        "fit": recipe.fit,
+        "set": {name: dtype.name for name, dtype in sorted(recipe.held.items())},
+    }

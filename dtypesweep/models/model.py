@@ -1,0 +1,90 @@
+"""A model in a dtype: master weights, and how each matrix is to be stored."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from dtypesweep.arrays import Array
+from dtypesweep.backends.base import Product
+from dtypesweep.errors import InputError
+from dtypesweep.formats.codec import Encoder
+from dtypesweep.formats.registry import DType, find_dtype
+from dtypesweep.formats.storage import Storage, parse_scale
+from dtypesweep.weights.architecture import EMBEDDING
+from dtypesweep.weights.master import Master
+
+
+@dataclass(frozen=True, eq=False)
+class StoredModel:
+    """Every swept matrix has a storage. Another tensor that has one is rounded, then widened."""
+
+    master: Master
+    storages: Mapping[str, Storage] = field(repr=False)
+
+    def tensor_bytes(self, name: str) -> int:
+        tensor, storage = self.master.tensors[name], self.storages.get(name)
+        return storage.nbytes(*tensor.shape) if storage else 4 * tensor.size
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(map(self.tensor_bytes, self.master.matrices))
+
+    @property
+    def model_bytes(self) -> int:
+        return sum(map(self.tensor_bytes, self.master.tensors))
+
+    @property
+    def bits_per_weight(self) -> float:
+        weights = sum(self.master.tensors[name].size for name in self.master.matrices)
+        return 8 * self.weight_bytes / weights
+
+    def values(self, name: str) -> Array:
+        """A whole tensor as it decodes, by the host's encoder."""
+        tensor, storage = self.master.tensors[name], self.storages.get(name)
+        if storage is None:
+            return tensor.read()
+        return Encoder(tensor, storage).rounded(slice(0, tensor.shape[0]))
+
+    def products(self, tokens: int) -> list[Product]:
+        tensors, storages = self.master.tensors, self.storages
+        uses = [(name, 0 if name == EMBEDDING else tokens) for name in self.master.matrices]
+        if self.master.head in storages:
+            uses.append((self.master.head, tokens))
+        products = (Product(storages[name], count, *tensors[name].shape) for name, count in uses)
+        return list(dict.fromkeys(products))
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """`.weight` may be left off, and so may leading parts, as in `layers.0.*`."""
+    spellings = name, name.removesuffix(".weight")
+    return any(fnmatchcase(s, glob) for s in spellings for glob in (pattern, f"*.{pattern}"))
+
+
+class Recipe:
+    """Everything about how a model is stored, apart from the dtype that is being swept."""
+
+    def __init__(
+        self,
+        master: Master,
+        scale: str | None = None,
+        fit: str = "absmax",
+        overrides: Mapping[str, str] | Iterable[tuple[str, str]] = (),
+    ) -> None:
+        self.master, self.fit = master, fit
+        default = "tensor" if master.is_smoke else "group:128"
+        self.scale = parse_scale(default if scale is None else scale)
+        self.held: dict[str, DType] = {}
+        for pattern, dtype in overrides.items() if isinstance(overrides, Mapping) else overrides:
+            names = [name for name in master.matrices if _matches(name, pattern)]
+            if not names:
+                kinds = dict.fromkeys(name.split(".")[-2] for name in master.matrices)
+                raise InputError(f"--set {pattern!r} matches no matrix; there are {', '.join(kinds)}")
+            self.held |= dict.fromkeys(names, find_dtype(dtype))
+
+    def storage(self, dtype: DType | str) -> Storage:
+        return Storage.of(dtype, self.scale, self.fit)
+
+    def model(self, dtype: DType | str) -> StoredModel:
+        swept = self.storage(dtype)
+        storages = dict.fromkeys(self.master.matrices, swept)
+        return StoredModel(self.master, storages | {k: self.storage(v) for k, v in self.held.items()})

@@ -1,0 +1,1 @@
+"""Float64 operators and blocks, written as the papers write them, for checking backends."""

@@ -1,0 +1,118 @@
+"""The operators in float64. Rows are tokens; `conv` and `recurrence` also take a leading batch.
+
+T tokens, C channels, H heads, G groups of heads, N states a channel.
+"""
+
+import math
+
+import numpy as np
+
+from dtypesweep.arrays import Array, position_signs
+
+TOLERANCE = 1e-5
+SCAN_TOLERANCE = 1e-4
+
+
+def wide(array: Array) -> Array:
+    return np.asarray(array, np.float64)
+
+
+def relative_error(actual: Array, expected: Array) -> float:
+    """Absolute against zeros; infinite when anything is not finite, so that it never passes."""
+    with np.errstate(all="ignore"):
+        size = np.linalg.norm(wide(expected))
+        error = float(np.linalg.norm(wide(actual) - expected) / (size or 1))
+    return error if math.isfinite(error) and math.isfinite(size) else math.inf
+
+
+def softplus(x: Array) -> Array:
+    return wide(np.logaddexp(0, wide(x)))
+
+
+def silu(x: Array) -> Array:
+    return wide(x * np.exp(-softplus(-x)))
+
+
+def linear(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    residual: Array | None = None,
+    relu: bool = False,
+) -> Array:
+    return finish_linear(wide(x) @ wide(weight).T, bias, residual, relu)
+
+
+def finish_linear(y: Array, bias: Array | None, residual: Array | None, relu: bool) -> Array:
+    y = y if bias is None else y + bias
+    y = np.where(y < 0, 0, y) if relu else y
+    return y if residual is None else y + residual
+
+
+def rmsnorm(x: Array, weight: Array | None, epsilon: float, groups: int = 1) -> Array:
+    parts = np.split(wide(x), groups, axis=1)
+    y = np.hstack([p / np.sqrt(np.mean(p**2, axis=1, keepdims=True) + epsilon) for p in parts])
+    return y if weight is None else y * weight
+
+
+def conv(x: Array, weight: Array, bias: Array | None, past: Array) -> tuple[Array, Array]:
+    """x [T, C], weight [C, taps], past [taps − 1, C]. Returns the output and the new past."""
+    inputs = wide(np.concatenate([past, x], axis=-2))
+    windows = np.lib.stride_tricks.sliding_window_view(inputs, weight.shape[1], axis=-2)
+    y = np.einsum("...tck,ck->...tc", windows, wide(weight))
+    return silu(y if bias is None else y + bias), inputs[..., x.shape[-2] :, :]
+
+
+def step_sizes(delta: Array, bias: Array | None, limit: tuple[float, float]) -> Array:
+    return np.clip(softplus(wide(delta) if bias is None else wide(delta) + bias), *limit)
+
+
+def recurrence(
+    u: Array, step: Array, a_log: Array, b: Array, c: Array, h: Array
+) -> tuple[Array, Array]:
+    """u [T, C], step [T, H], a_log [H, N or 1], b and c [T, G × N], h [C, N]. Returns C · h and h.
+
+    As in Mamba's own code, B is discretised by Euler's rule, not by a zero-order hold.
+    """
+    (tokens, channels), heads, states = u.shape[-2:], step.shape[-1], h.shape[-1]
+    head = np.arange(channels) // (channels // heads)
+    group = head // (heads // (b.shape[-1] // states))
+    a = -np.exp(wide(a_log))
+    b, c = (wide(mixer).reshape(*u.shape[:-1], -1, states) for mixer in (b, c))
+    y = np.empty(u.shape)
+    for t in range(tokens):
+        decay = np.exp(step[..., t, :, None] * a)[..., head, :]
+        h = decay * h + (step[..., t, head] * u[..., t, :])[..., None] * b[..., t, group, :]
+        y[..., t, :] = np.einsum("...cn,...cn->...c", h, c[..., t, group, :])
+    return y, h
+
+
+def skip_and_gate(y: Array, u: Array, skip: Array | None, gate: Array | None) -> Array:
+    if skip is not None:
+        y = y + np.repeat(wide(skip).ravel(), u.shape[1] // skip.size) * u
+    return y if gate is None else y * silu(gate)
+
+
+def rotary(x: Array, head_width: int, rotated: int, pairing: int, start: int, base: float) -> Array:
+    y = wide(x).copy().reshape(len(x), -1, head_width)
+    positions = start + np.arange(len(x))[:, None]
+    for i in range(rotated // 2):
+        j = i + pairing // 2
+        turned = (y[..., i] + 1j * y[..., j]) * np.exp(1j * positions / base ** (2 * i / pairing))
+        y[..., i], y[..., j] = turned.real, turned.imag
+    return y.reshape(x.shape)
+
+
+def score(logits: Array, master: Array, targets: Array, probes: int) -> dict[str, Array]:
+    y, m = wide(logits), wide(master)
+    log_q, log_p = (z - np.logaddexp.reduce(z, axis=1, keepdims=True) for z in (y, m))
+    return {
+        "sum": y.sum(1),
+        "squares": (y**2).sum(1),
+        "error_squares": ((y - m) ** 2).sum(1),
+        "master_squares": (m**2).sum(1),
+        "nll": -log_q[np.arange(len(y)), targets.ravel()],
+        "kl": (np.exp(log_p) * (log_p - log_q)).sum(1),
+        "agrees": wide(y.argmax(1) == m.argmax(1)),
+        "probes": y @ position_signs(y.shape[1], probes),
+    }

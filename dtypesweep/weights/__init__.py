@@ -1,0 +1,1 @@
+"""Master weights and tokens: presets, checkpoint readers and text."""

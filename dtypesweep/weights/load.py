@@ -1,0 +1,41 @@
+"""From what `--model` says to master weights."""
+
+import os
+from pathlib import Path
+
+from dtypesweep.errors import InputError, suggest
+from dtypesweep.weights.master import Master
+from dtypesweep.weights.presets import PRESETS, seeded_master
+from dtypesweep.weights.repository import Hub, is_hub_id
+from dtypesweep.weights.smoke import DEFAULT_WIDTH, smoke_master
+
+
+def load_master(
+    model: str | os.PathLike[str],
+    seed: int | None = None,
+    d_model: int | None = None,
+    revision: str | None = None,
+    headers_only: bool = False,
+) -> Master:
+    source = os.fspath(model)
+    if seed is not None and not 0 <= seed < 2**64:
+        raise InputError(f"--seed must be from 0 to 2^64 - 1, not {seed}")
+    if d_model is not None and model != "smoke":
+        raise InputError("--d-model applies only to --model smoke")
+    if revision is not None and not is_hub_id(source):
+        raise InputError("--revision applies only to a hub id")
+    if model == "smoke":
+        return smoke_master(DEFAULT_WIDTH if d_model is None else d_model, seed)
+    if model in PRESETS:
+        if os.path.exists(source):
+            raise InputError(f"{source} is both a preset and a path: write ./{source} for the path")
+        return seeded_master(source, PRESETS[source], seed or 0)
+
+    from dtypesweep.weights.checkpoint import load_checkpoint, locate
+
+    if is_hub_id(source):
+        return load_checkpoint(source, Hub(source, revision), None, headers_only)
+    if not os.path.exists(source):
+        hint = suggest(source, ["smoke", *PRESETS])
+        raise InputError(f"--model {source}: no such path, preset or hub id{hint}")
+    return load_checkpoint(source, *locate(Path(source)), headers_only)
