@@ -9,8 +9,42 @@ constexpr int CORE_ROWS = 16;
 // The 8 values of one quarter that feed two instructions; `half` picks the piece.
 typedef Words<4> Pieces;
 
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && BLOCK_TOKENS == 64
+#include "cores_hopper.h"
+#else
 #if defined(__HIP__)
 #include "cores_amd.h"
 #else
 #include "cores_nvidia.h"
+#endif
+
+// These cores take their inputs from registers, and finish before the next instruction needs them.
+constexpr int BATCHES_IN_FLIGHT = 0;
+
+struct Inputs {
+  Pieces at[INPUT_PIECES];
+};
+
+DEVICE void store_inputs(Pieces* tile, int token, int quarter, Pieces pieces) {
+  tile[input_slot(token, quarter)] = pieces;
+}
+
+DEVICE Inputs load_inputs(const Pieces* tile) {
+  Inputs inputs;
+  UNROLL for (int piece = 0; piece < INPUT_PIECES; ++piece) {
+    inputs.at[piece] = tile[lane_input_slot(threadIdx.x % WAVE, piece)];
+  }
+  return inputs;
+}
+
+DEVICE void multiply(const Pieces* weights, const Inputs& inputs, int half, float* sums) {
+  multiply(weights, inputs.at, half, sums);
+}
+
+DEVICE void publish_inputs() {}
+DEVICE void begin_batch() {}
+DEVICE void end_batch() {}
+template <int PENDING>
+DEVICE void await_batches() {}
+DEVICE void settle(float&) {}
 #endif

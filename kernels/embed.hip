@@ -15,11 +15,11 @@ KERNEL(THREADS, 1) embed(Packed matrix, View ids, View out, int tokens) {
   const int index = global_thread() / QUARTERS % runs;
   const i64 token = global_thread() / QUARTERS / runs;
   if (token >= tokens) return;
-  const int row = bits_of(ids(token, 0));
+  const Cursor row = matrix.cursor(bits_of(ids(token, 0)), quarter);
   const int first = first_column(index, quarter);
-  const Run run = load_run(matrix.slot(row, quarter), index);
+  const Run run = row.run(index);
   UNROLL for (int i = 0; i < RUN; ++i) {
-    const float value = matrix.affine(row, first + i / SEGMENT * SEGMENT)(run.level(i));
+    const float value = row.affine(first + i / SEGMENT * SEGMENT)(run.level(i));
     if (first + i < matrix.columns) out(token, first + i) = value;
   }
 }

@@ -18,7 +18,7 @@ fit_groups(Packed matrix, View master, Range whole, int one_scale, Range* ranges
   begin_kernel();
   const int group = global_thread() % matrix.groups;
   const i64 row = global_thread() / matrix.groups;
-  if (row >= ceil_div(matrix.rows, TILE_ROWS) * TILE_ROWS) return;
+  if (row >= matrix.tiles() * TILE_ROWS) return;
   const int first = group * GROUP;
   const int end = GROUP ? smaller(first + GROUP, matrix.columns) : matrix.columns;
   Range range = whole;
@@ -50,7 +50,7 @@ KERNEL(THREADS, 1) encode(Packed matrix, View master, Range whole, const Range* 
   const int runs = matrix.steps * RUNS_A_STEP;
   const int index = global_thread() / TEAM % runs;
   const i64 tile = global_thread() / TEAM / runs;
-  if (tile >= ceil_div(matrix.rows, TILE_ROWS)) return;
+  if (tile >= matrix.tiles()) return;
   const int row = tile * TILE_ROWS + threadIdx.x % TEAM / QUARTERS;
   const int quarter = threadIdx.x % QUARTERS;
 
@@ -59,12 +59,12 @@ KERNEL(THREADS, 1) encode(Packed matrix, View master, Range whole, const Range* 
     const int column = first_column(index, quarter) + i;
     if (row >= matrix.rows || column >= matrix.columns) continue;
     const Range range =
-        Format::SCALED ? ranges[matrix.scale_index(row, Packed::group_of(column))] : whole;
+        Format::SCALED ? ranges[matrix.scale_index(row, group_of(column))] : whole;
     const float weight = clip(master(row, column), whole.low, whole.high);
     put_code(run, i * BITS, Format::code(weight, range.low, range.high));
   }
   UNROLL for (int i = 0; i < RUN_WORDS; ++i) {
-    matrix.slot(row, quarter)[word_offset(index * RUN_WORDS + i)] = run.words[i];
+    matrix.cursor(row, quarter).word(index * RUN_WORDS + i) = run.words[i];
   }
 }
 
@@ -78,7 +78,7 @@ DEVICE u64 stream_word(const Packed& matrix, i64 index) {
     const u32 quarter = bit / (QUARTER * BITS);
     const int word = quarter / QUARTERS * BITS + bit / 32 % BITS;
     const int count = smaller<i64>(smaller<int>(32 - bit % 32, 64 - filled), row_bits - bit);
-    const u64 piece = matrix.slot(row, quarter % QUARTERS)[word_offset(word)] >> bit % 32;
+    const u64 piece = matrix.cursor(row, quarter % QUARTERS).word(word) >> bit % 32;
     gathered |= (piece & ((1ull << count) - 1)) << filled;
     filled += count;
     bit += count;

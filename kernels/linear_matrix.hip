@@ -17,7 +17,9 @@ constexpr int THREADS = 256;
 constexpr int WAVE_ROWS = ROW_TILES * CORE_ROWS;
 constexpr int BLOCK_ROWS = THREADS / WAVE * WAVE_ROWS;
 constexpr int TOKEN_TILES = BLOCK_TOKENS / TILE_TOKENS;
-constexpr int STAGES = 3;
+// Stages are being filled, being read, or still read by a batch in flight.
+constexpr int STAGES_AHEAD = 2 + BATCHES_IN_FLIGHT;
+constexpr int STAGES = STAGES_AHEAD + 1 + BATCHES_IN_FLIGHT;
 constexpr int STAGE_SLICES = 64 / BLOCK_TOKENS;
 constexpr int STAGE_SLOTS = STAGE_SLICES * SLICE_SLOTS;
 constexpr int SLICES_A_RUN = RUN / SLICE;
@@ -25,6 +27,12 @@ constexpr bool FETCH_AHEAD = ROW_TILES * WEIGHT_PIECES * RUN_WORDS <= 32;
 
 struct WaveSums {
   float at[ROW_TILES][TOKEN_TILES][TILE_SUMS];
+
+  DEVICE void settle_all() {
+    UNROLL for (int i = 0; i < ROW_TILES * TOKEN_TILES * TILE_SUMS; ++i) {
+      settle(at[i / TILE_SUMS / TOKEN_TILES][i / TILE_SUMS % TOKEN_TILES][i % TILE_SUMS]);
+    }
+  }
 };
 
 struct Fetched {
@@ -47,12 +55,12 @@ DEVICE void fetch_weights(const Packed& matrix, int first_row, int index, Fetche
   const int lane = threadIdx.x % WAVE;
   UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
     UNROLL for (int piece = 0; piece < WEIGHT_PIECES; ++piece) {
-      const int row = matrix.inside(first_row + tile * CORE_ROWS + weight_row(lane, piece));
       const int quarter = weight_quarter(lane, piece);
-      into.runs[tile][piece] = load_run(matrix.slot(row, quarter), index);
+      const Cursor row =
+          matrix.cursor(first_row + tile * CORE_ROWS + weight_row(lane, piece), quarter);
+      into.runs[tile][piece] = row.run(index);
       UNROLL for (int s = 0; s * SEGMENT < RUN; ++s) {
-        const int column = first_column(index, quarter) + s * SEGMENT;
-        into.affines[tile][piece][s] = matrix.affine(row, column);
+        into.affines[tile][piece][s] = row.affine(first_column(index, quarter) + s * SEGMENT);
       }
     }
   }
@@ -78,13 +86,10 @@ DEVICE Terms decode_slice(const Fetched& weights, int first) {
 
 // Products of two small terms are below float32's precision, and are left out.
 DEVICE void multiply_slice(const Terms& weights, const Pieces* slice, WaveSums& sums) {
+  begin_batch();
   UNROLL for (int term = INPUT_TERMS - 1; term >= 0; --term) {
     UNROLL for (int t = 0; t < TOKEN_TILES; ++t) {
-      Pieces inputs[INPUT_PIECES];
-      UNROLL for (int piece = 0; piece < INPUT_PIECES; ++piece) {
-        const int slot = t * TILE_TOKENS * QUARTERS + lane_input_slot(threadIdx.x % WAVE, piece);
-        inputs[piece] = slice[term * TERM_SLOTS + slot];
-      }
+      const Inputs inputs = load_inputs(slice + term * TERM_SLOTS + t * TILE_SLOTS);
       UNROLL for (int w = 0; w < WEIGHT_TERMS && w + term < INPUT_TERMS; ++w) {
         UNROLL for (int i = 0; i < 2 * ROW_TILES; ++i) {
           multiply(weights.at[i % ROW_TILES][w], inputs, i / ROW_TILES, sums.at[i % ROW_TILES][t]);
@@ -92,21 +97,41 @@ DEVICE void multiply_slice(const Terms& weights, const Pieces* slice, WaveSums& 
       }
     }
   }
+  end_batch();
+  await_batches<BATCHES_IN_FLIGHT>();
 }
 
-DEVICE void add_step(const Packed& matrix, int first_row, int step, const float* input_sums,
-                     const WaveSums& partial, WaveSums& sums) {
+// Lanes hold many sums of one row or token, and the compiler merges the repeated loads.
+struct StepScales {
+  Affine of_row[ROW_TILES][TILE_SUMS];
+  float input_sums[TOKEN_TILES][TILE_SUMS];
+};
+
+DEVICE StepScales fetch_scales(const Packed& matrix, int first_row, int step,
+                               const float* input_sums) {
   const int lane = threadIdx.x % WAVE;
+  StepScales scales;
+  UNROLL for (int i = 0; i < TILE_SUMS; ++i) {
+    UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
+      const Cursor row = matrix.cursor(first_row + tile * CORE_ROWS + sum_row(lane, i), 0);
+      scales.of_row[tile][i] = SCALE_SUMS ? row.affine(step * STEP) : Affine{1.0f, 0.0f};
+    }
+    UNROLL for (int t = 0; t < TOKEN_TILES; ++t) {
+      scales.input_sums[t][i] = input_sums[t * TILE_TOKENS + sum_token(lane, i)];
+    }
+  }
+  return scales;
+}
+
+DEVICE void add_step(const StepScales& scales, const WaveSums& partial, WaveSums& sums) {
   UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
     UNROLL for (int i = 0; i < TILE_SUMS; ++i) {
-      const int row = matrix.inside(first_row + tile * CORE_ROWS + sum_row(lane, i));
-      const Affine affine = SCALE_SUMS ? matrix.affine(row, step * STEP) : Affine{1.0f, 0.0f};
+      const Affine affine = scales.of_row[tile][i];
       UNROLL for (int t = 0; t < TOKEN_TILES; ++t) {
         float& sum = sums.at[tile][t][i];
         sum = fmaf(partial.at[tile][t][i], affine.scale, sum);
         if (SCALE_SUMS && Format::OFFSET) {
-          const float input_sum = input_sums[t * TILE_TOKENS + sum_token(lane, i)];
-          sum = fmaf(affine.fused(zero_level(affine)), input_sum, sum);
+          sum = fmaf(affine.fused(zero_level(affine)), scales.input_sums[t][i], sum);
         }
       }
     }
@@ -138,11 +163,12 @@ linear_matrix(Packed matrix, const Pieces* inputs, const float* step_sums, Epilo
   Format::prepare();
   await_previous_kernel();
   int stage = 0;
-  UNROLL for (int ahead = 0; ahead < STAGES - 1; ++ahead) begin_stage(ahead);
+  UNROLL for (int ahead = 0; ahead < STAGES_AHEAD; ++ahead) begin_stage(ahead);
 
   WaveSums sums = {};
   for (int step = share.first_step; step < share.end_step; ++step) {
     WaveSums partial = {};
+    partial.settle_all();
     UNROLL for (int slice = 0; slice < SLICES_A_STEP; ++slice) {
       if (slice % SLICES_A_RUN == 0) {
         const int index = step * RUNS_A_STEP + slice / SLICES_A_RUN;
@@ -154,15 +180,19 @@ linear_matrix(Packed matrix, const Pieces* inputs, const float* step_sums, Epilo
       }
       const Terms terms = decode_slice(weights, slice % SLICES_A_RUN * SLICE);
       if (slice % STAGE_SLICES == 0) {
-        await_copy_groups<STAGES - 2>();
+        await_copy_groups<STAGES_AHEAD - 1>();
+        publish_inputs();
         __syncthreads();
-        begin_stage(stage + STAGES - 1);
+        begin_stage(stage + STAGES_AHEAD);
       }
       multiply_slice(terms, &stages[stage % STAGES][slice % STAGE_SLICES * SLICE_SLOTS], partial);
       if ((slice + 1) % STAGE_SLICES == 0) ++stage;
     }
-    add_step(matrix, first_row, step, step_sums + (token_steps + step) * BLOCK_TOKENS, partial,
-             sums);
+    const StepScales scales =
+        fetch_scales(matrix, first_row, step, step_sums + (token_steps + step) * BLOCK_TOKENS);
+    await_batches<0>();
+    partial.settle_all();
+    add_step(scales, partial, sums);
   }
 
   UNROLL for (int t = 0; t < TOKEN_TILES; ++t) {

@@ -27,13 +27,13 @@ struct alignas(16) Slab {
 
 DEVICE int spread(int position, int i) { return i / 4 * HALF + position * 4 + i % 4; }
 
-DEVICE void decode_row(const Packed& matrix, int row, int step, int quarter, Slab& slab) {
+DEVICE void decode_row(Cursor row, int step, int quarter, Slab& slab) {
   UNROLL for (int r = 0; r < RUNS_A_STEP; ++r) {
     const int index = step * RUNS_A_STEP + r;
-    const Run run = load_run(matrix.slot(row, quarter), index);
+    const Run run = row.run(index);
     Affine affines[SEGMENTS];
     UNROLL for (int s = 0; s * SEGMENT < RUN; ++s) {
-      affines[s] = matrix.affine(row, first_column(index, quarter) + s * SEGMENT);
+      affines[s] = row.affine(first_column(index, quarter) + s * SEGMENT);
     }
     UNROLL for (int i = 0; i < RUN; ++i) {
       slab.at[r * RUN + i][threadIdx.x] = affines[i / SEGMENT](run.level(i));
@@ -66,8 +66,8 @@ KERNEL(THREADS, 2) linear_tiled(Packed matrix, View x, Epilogue finish, int toke
   float sums[8][8] = {};
   for (int first = share.first_step * STEP; first < end; first += QUARTER) {
     if (threadIdx.x < SIDE) {
-      const int row = matrix.inside(share.first_row + threadIdx.x);
-      decode_row(matrix, row, first / STEP, first % STEP / QUARTER, weights);
+      const int quarter = first % STEP / QUARTER;
+      decode_row(matrix.cursor(share.first_row + threadIdx.x, quarter), first / STEP, quarter, weights);
     } else {
       fetch_inputs(x, share.first_token, tokens, first, matrix.columns, inputs);
     }

@@ -51,25 +51,27 @@ linear_vector(Packed matrix, View x, Epilogue finish, int tokens, int fits_cache
   const int team = threadIdx.x / TEAM, lane = threadIdx.x % TEAM, quarter = lane % QUARTERS;
   const int token = blockIdx.x % tokens, first_row = blockIdx.x / tokens * BLOCK_ROWS;
 
-  int rows[ROW_TILES];
+  Cursor rows[ROW_TILES];
   UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
-    rows[tile] = matrix.inside(first_row + tile * TILE_ROWS + lane / QUARTERS);
+    rows[tile] = matrix.cursor(first_row + tile * TILE_ROWS + lane / QUARTERS, quarter);
   }
   Fetched next;
   auto fetch_weights = [&](int step, int run) {
     UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
-      next.runs[tile] = load_run(matrix.slot(rows[tile], quarter), step * RUNS_A_STEP + run);
+      next.runs[tile] = rows[tile].run(step * RUNS_A_STEP + run);
       UNROLL for (int s = 0; s < SEGMENTS && run == 0; ++s) {
         const int column = step * STEP + quarter * QUARTER + s * SEGMENT;
-        next.affines[tile][s] = matrix.affine(rows[tile], column);
+        next.affines[tile][s] = rows[tile].affine(column);
       }
     }
   };
   float next_inputs[QUARTERS];
-  auto fetch_inputs = [&](int step) {
+  const float* inputs = opaque(&x(token, lane));
+  auto fetch_inputs = [&](u32 step) {
+    const float* start = inputs + step * STEP;
+    const int left = matrix.columns - step * STEP - lane;
     UNROLL for (int q = 0; q < QUARTERS; ++q) {
-      const int column = step * STEP + q * QUARTER + lane;
-      next_inputs[q] = column < matrix.columns ? x(token, column) : 0.0f;
+      next_inputs[q] = q * QUARTER < left ? start[q * QUARTER] : 0.0f;
     }
   };
 

@@ -46,50 +46,58 @@ struct Affine {
   }
 };
 
+DEVICE u32 group_of(u32 column) { return GROUP ? column / (GROUP ? GROUP : 1u) : 0; }
+
+// One slot along a row. Offsets within a row fit in 32 bits, which keeps addressing cheap.
+struct Cursor {
+  u32* slot;
+  const Format::Scale* scales;
+  const float* offsets;
+
+  // `word` and `index` count the slot's words and runs along the whole row.
+  DEVICE u32& word(u32 word) const {
+    return slot[word / LOAD_WORDS * TEAM * LOAD_WORDS + word % LOAD_WORDS];
+  }
+
+  DEVICE Run run(u32 index) const {
+    const u32* start = slot + index * (RUN_WORDS * TEAM);
+    Run run;
+    UNROLL for (int first = 0; first < RUN_WORDS; first += LOAD_WORDS) {
+      const Words<LOAD_WORDS> loaded = load_once((const Words<LOAD_WORDS>*)(start + first * TEAM));
+      UNROLL for (int i = 0; i < LOAD_WORDS; ++i) run.words[first + i] = loaded.at[i];
+    }
+    return run;
+  }
+
+  DEVICE Affine affine(u32 column) const {
+    if (!Format::SCALED) return {1.0f, 0.0f};
+    const u32 index = group_of(column) * TILE_ROWS;
+    return {Format::factor(scales[index]), Format::OFFSET ? offsets[index] : 0.0f};
+  }
+};
+
 struct Packed {
   u32* codes;
   Format::Scale* scales;  // [tile][group][row of the tile], as the offsets are
   float* offsets;
   int rows, columns, steps, groups;
 
-  // Rows past the end are read as the last, and their results dropped.
-  DEVICE int inside(int row) const { return smaller(row, rows - 1); }
+  DEVICE int tiles() const { return ceil_div(rows, TILE_ROWS); }
+  DEVICE u32* tile(u32 index) const { return codes + (u64)index * (u32)(steps * BITS * TEAM); }
 
-  DEVICE u32* tile(int index) const { return codes + (i64)index * steps * BITS * TEAM; }
-
-  DEVICE u32* slot(int row, int quarter) const {
-    return tile(row / TILE_ROWS) + (row % TILE_ROWS * QUARTERS + quarter) * LOAD_WORDS;
+  DEVICE u64 scale_index(u32 row, u32 group) const {
+    return (u64)(row / TILE_ROWS) * (u32)(groups * TILE_ROWS) + group * TILE_ROWS + row % TILE_ROWS;
   }
 
-  DEVICE i64 scale_index(int row, int group) const {
-    return ((i64)(row / TILE_ROWS) * groups + group) * TILE_ROWS + row % TILE_ROWS;
-  }
-
-  static DEVICE int group_of(u32 column) { return GROUP ? column / (GROUP ? GROUP : 1u) : 0; }
-
-  DEVICE Affine affine(int row, int column) const {
-    if (!Format::SCALED) return {1.0f, 0.0f};
-    const i64 index = scale_index(row, group_of(column));
-    return {Format::factor(scales[index]), Format::OFFSET ? offsets[index] : 0.0f};
+  // Rows past the last tile are read from that tile, and their results dropped.
+  DEVICE Cursor cursor(u32 row, u32 quarter) const {
+    row = smaller<u32>(row, (tiles() - 1) * TILE_ROWS + row % TILE_ROWS);
+    const u64 first = scale_index(row, 0);
+    u32* slot = tile(row / TILE_ROWS) + (row % TILE_ROWS * QUARTERS + quarter) * LOAD_WORDS;
+    return {opaque(slot), opaque(scales + first), opaque(offsets + first)};
   }
 };
 
-// Where a slot's word lies, counting its words along the whole row.
-DEVICE i64 word_offset(int word) {
-  return (i64)(word / LOAD_WORDS) * TEAM * LOAD_WORDS + word % LOAD_WORDS;
-}
-
-// `index` counts a slot's runs along the whole row.
-DEVICE Run load_run(const u32* slot, int index) {
-  const u32* start = slot + (i64)index * RUN_WORDS * TEAM;
-  Run run;
-  UNROLL for (int first = 0; first < RUN_WORDS; first += LOAD_WORDS) {
-    const Words<LOAD_WORDS> loaded = load_once((const Words<LOAD_WORDS>*)(start + first * TEAM));
-    UNROLL for (int i = 0; i < LOAD_WORDS; ++i) run.words[first + i] = loaded.at[i];
-  }
-  return run;
-}
-
-DEVICE int first_column(int run_index, int quarter) {
+DEVICE u32 first_column(u32 run_index, u32 quarter) {
   return run_index / RUNS_A_STEP * STEP + quarter * QUARTER + run_index % RUNS_A_STEP * RUN;
 }

@@ -27,9 +27,9 @@ split_inputs(View x, int tokens, int columns, int steps, Pieces* terms, float* s
   if (position == 0) step_sums[(i64)block_step * BLOCK_TOKENS + token_in_block] = sum;
 
   const i64 slice = (i64)block_step * SLICES_A_STEP + position % SLICES_A_STEP;
-  const int slot = token_in_block / TILE_TOKENS * TILE_TOKENS * 4 +
-                   input_slot(token_in_block % TILE_TOKENS, position / SLICES_A_STEP);
+  Pieces* tile = terms + slice * SLICE_SLOTS + token_in_block / TILE_TOKENS * TILE_SLOTS;
   UNROLL for (int term = 0; term < INPUT_TERMS; ++term) {
-    terms[slice * SLICE_SLOTS + term * TERM_SLOTS + slot] = take_term(values);
+    store_inputs(tile + term * TERM_SLOTS, token_in_block % TILE_TOKENS, position / SLICES_A_STEP,
+                 take_term(values));
   }
 }

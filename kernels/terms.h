@@ -8,6 +8,7 @@
 constexpr int INPUT_TERMS = 3;
 constexpr int SLICE = 8;
 constexpr int SLICES_A_STEP = 4;
+constexpr int TILE_SLOTS = TILE_TOKENS * 4;
 constexpr int TERM_SLOTS = BLOCK_TOKENS * 4;
 constexpr int SLICE_SLOTS = INPUT_TERMS * TERM_SLOTS;
 

@@ -37,3 +37,8 @@ DEVICE void await_copy_groups() {}
 
 DEVICE void admit_next_kernel() {}
 DEVICE void await_previous_kernel() {}
+
+template <typename T>
+DEVICE T* opaque(T* pointer) {
+  return pointer;
+}

@@ -103,3 +103,11 @@ DEVICE void await_previous_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+// Hides where a pointer came from, or the compiler recomputes it on every pass of a loop.
+template <typename T>
+DEVICE T* opaque(T* pointer) {
+  asm("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}

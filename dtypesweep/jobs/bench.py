@@ -16,7 +16,7 @@ from dtypesweep.jobs.workload import Workload
 from dtypesweep.weights.presets import seeded_matrix
 
 _MOST_ELEMENTS = 1 << 31
-_MOST_COLUMNS = 1 << 24
+_MOST_COLUMNS = 1 << 22
 _MOST_STATES = 512
 
 

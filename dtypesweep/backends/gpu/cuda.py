@@ -110,7 +110,9 @@ class CudaDriver(Driver):
             raise BackendError(f"cannot load NVRTC; {_EXTRA}") from error
 
     def options(self, target: Target) -> list[str]:
-        return [f"-arch={target.name}", "-std=c++17", "--fmad=false", "--ptxas-options=-v"]
+        # Hopper's own matrix instructions are only in the target with an `a`.
+        arch = "sm_90a" if target.name == "sm_90" else target.name
+        return [f"-arch={arch}", "-std=c++17", "--fmad=false", "--ptxas-options=-v"]
 
     def compile(self, source: str, options: list[str]) -> tuple[bytes, str]:
         program = self._rtc("nvrtcCreateProgram", source.encode(), b"kernel.cu", 0, [], [])
