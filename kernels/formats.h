@@ -43,15 +43,17 @@ DEVICE u32 at_top(const u32* words, int bit) {
   return end <= 32 ? words[bit / 32] << (32 - end) : (u32)(two_words(words, bit) >> (end - 32));
 }
 
-// `(code ^ flip) - flip` as a float, with no conversion instruction: the code stays where it lies
-// in its half-word, under an exponent that makes its lowest bit worth 1.
+// `(code ^ flip) - zero` as a float, with no conversion instruction: the code stays where it lies
+// in a window of a few codes, under an exponent that makes its lowest bit worth 1.
 template <int BITS>
-DEVICE float small_integer(const u32* words, int bit, u32 flip) {
-  const int position = bit % 16;
-  u32 window = words[bit / 32];
-  if (bit % 32 >= 16) window = position + BITS > 16 ? two_words(words, bit) >> 16 : window >> 16;
-  const u32 origin = (127 + 23 - position) << 23 | flip << position;
-  return float_of(mask_then_xor(window, ((1u << BITS) - 1) << position, origin)) - float_of(origin);
+DEVICE float small_integer(const u32* words, int bit, u32 flip, float zero) {
+  constexpr int WINDOW = BITS * (BITS <= 5 ? 4 : BITS <= 8 ? 2 : 1);
+  const int position = bit % WINDOW, start = bit - position;
+  const u32 window = start % 32 + WINDOW > 32 ? two_words(words, start) >> start % 32
+                                              : words[start / 32] >> start % 32;
+  const u32 origin = (127 + 23 - position) << 23, mask = ((1u << BITS) - 1) << position;
+  const float shifted = float_of(mask_then_xor(window, mask, origin | flip << position));
+  return shifted - (float_of(origin) + zero);
 }
 
 template <int WIDTH>
@@ -214,7 +216,7 @@ struct Signed : Integer<WIDTH, (1ull << (WIDTH - 1)) - 1> {
   typedef typename Base::Real Real;
 
   static DEVICE float level(const u32* words, int bit) {
-    if constexpr (WIDTH <= NARROW_BITS) return small_integer<WIDTH>(words, bit, STEPS + 1);
+    if constexpr (WIDTH <= NARROW_BITS) return small_integer<WIDTH>(words, bit, STEPS + 1, STEPS + 1);
     return WIDTH == 32 ? (float)(int)words[bit / 32] : (float)(i64)two_words(words, bit);
   }
   static DEVICE float scale(float low, float high) { return (Real)top_of(low, high) / (Real)STEPS; }
@@ -232,7 +234,7 @@ struct Unsigned : Integer<WIDTH, (~0ull >> (64 - WIDTH))> {
   typedef typename Base::Real Real;
 
   static DEVICE float level(const u32* words, int bit) {
-    if constexpr (WIDTH <= NARROW_BITS) return small_integer<WIDTH>(words, bit, 0);
+    if constexpr (WIDTH <= NARROW_BITS) return small_integer<WIDTH>(words, bit, 0, 0.0f);
     return WIDTH == 32 ? (float)words[bit / 32] : (float)two_words(words, bit);
   }
   static DEVICE float scale(float low, float high) { return ((Real)high - low) / (Real)STEPS; }

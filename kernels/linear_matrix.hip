@@ -44,13 +44,6 @@ struct Terms {
   Pieces at[ROW_TILES][WEIGHT_TERMS][WEIGHT_PIECES];
 };
 
-// The level nearest to a weight of zero. Counting from there keeps sums from cancelling.
-DEVICE float zero_level(Affine affine) {
-  if (!Format::OFFSET) return 0.0f;
-  const float level = rintf(-affine.offset * fast_reciprocal(affine.scale));
-  return fminf(fmaxf(level, 0.0f), (float)((1 << (BITS <= 8 ? BITS : 0)) - 1));
-}
-
 DEVICE void fetch_weights(const Packed& matrix, int first_row, int index, Fetched& into) {
   const int lane = threadIdx.x % WAVE;
   UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
@@ -73,8 +66,8 @@ DEVICE Terms decode_slice(const Fetched& weights, int first) {
       const Affine affine = weights.affines[tile][piece][first / SEGMENT];
       float values[SLICE];
       UNROLL for (int i = 0; i < SLICE; ++i) {
-        const float level = weights.runs[tile][piece].level(first + i);
-        values[i] = SCALE_SUMS ? level - zero_level(affine) : affine(level);
+        const Run& run = weights.runs[tile][piece];
+        values[i] = SCALE_SUMS ? run.centred(first + i, affine.zero()) : affine(run.level(first + i));
       }
       UNROLL for (int term = 0; term < WEIGHT_TERMS; ++term) {
         terms.at[tile][term][piece] = take_term(values);
@@ -114,7 +107,7 @@ DEVICE StepScales fetch_scales(const Packed& matrix, int first_row, int step,
   UNROLL for (int i = 0; i < TILE_SUMS; ++i) {
     UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
       const Cursor row = matrix.cursor(first_row + tile * CORE_ROWS + sum_row(lane, i), 0);
-      scales.of_row[tile][i] = SCALE_SUMS ? row.affine(step * STEP) : Affine{1.0f, 0.0f};
+      scales.of_row[tile][i] = row.affine(step * STEP);
     }
     UNROLL for (int t = 0; t < TOKEN_TILES; ++t) {
       scales.input_sums[t][i] = input_sums[t * TILE_TOKENS + sum_token(lane, i)];
@@ -129,10 +122,8 @@ DEVICE void add_step(const StepScales& scales, const WaveSums& partial, WaveSums
       const Affine affine = scales.of_row[tile][i];
       UNROLL for (int t = 0; t < TOKEN_TILES; ++t) {
         float& sum = sums.at[tile][t][i];
-        sum = fmaf(partial.at[tile][t][i], affine.scale, sum);
-        if (SCALE_SUMS && Format::OFFSET) {
-          sum = fmaf(affine.fused(zero_level(affine)), scales.input_sums[t][i], sum);
-        }
+        const float part = partial.at[tile][t][i];
+        sum = SCALE_SUMS ? affine.add_scaled(sum, part, scales.input_sums[t][i]) : sum + part;
       }
     }
   }

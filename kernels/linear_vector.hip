@@ -7,11 +7,12 @@
 #include "epilogue.h"
 // clang-format on
 
+constexpr int MOST_TEAMS = 16;
 constexpr int BLOCK_ROWS = ROW_TILES * TILE_ROWS;
 // Keeps the four quarters in different banks.
 constexpr int QUARTER_STRIDE = QUARTER + 4;
 // Scaling a sum is cheaper than scaling each weight, but a wide level times an input can overflow.
-constexpr bool SCALE_SUMS = Format::SCALED && !Format::OFFSET && BITS <= NARROW_BITS;
+constexpr bool SCALE_SUMS = Format::SCALED && BITS <= NARROW_BITS;
 
 struct alignas(16) Four {
   float at[4];
@@ -26,29 +27,34 @@ DEVICE void accumulate(const Fetched& weights, int run, const float* inputs, flo
   constexpr int SPAN = RUN < SEGMENT ? RUN : SEGMENT;
   UNROLL for (int first = 0; first < RUN; first += SPAN) {
     const int segment = (run * RUN + first) / SEGMENT;
-    float partial[ROW_TILES] = {};
+    float partial[ROW_TILES] = {}, input_sum = 0.0f;
     UNROLL for (int i = first; i < first + SPAN; i += 4) {
       const Four four = *(const Four*)(inputs + run * RUN + i);
       UNROLL for (int j = 0; j < 4; ++j) {
+        input_sum += four.at[j];
         UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
-          const float level = weights.runs[tile].level(i + j);
-          const float weight = SCALE_SUMS ? level : weights.affines[tile][segment].fused(level);
+          const Run& codes = weights.runs[tile];
+          const Affine affine = weights.affines[tile][segment];
+          const float weight =
+              SCALE_SUMS ? codes.centred(i + j, affine.zero()) : affine(codes.level(i + j));
           partial[tile] = fmaf(weight, four.at[j], partial[tile]);
         }
       }
     }
     UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
-      const float scale = SCALE_SUMS ? weights.affines[tile][segment].scale : 1.0f;
-      sums[tile] = fmaf(partial[tile], scale, sums[tile]);
+      const Affine affine = weights.affines[tile][segment];
+      sums[tile] = SCALE_SUMS ? affine.add_scaled(sums[tile], partial[tile], input_sum)
+                              : sums[tile] + partial[tile];
     }
   }
 }
 
-KERNEL(TEAMS* TEAM, RESIDENT_BLOCKS)
+KERNEL(MOST_TEAMS* TEAM, 1)
 linear_vector(Packed matrix, View x, Epilogue finish, int tokens, int fits_cache) {
-  alignas(16) __shared__ float staged[TEAMS][QUARTERS * QUARTER_STRIDE];
-  __shared__ float team_sums[TEAMS][BLOCK_ROWS];
+  alignas(16) __shared__ float staged[MOST_TEAMS][QUARTERS * QUARTER_STRIDE];
+  __shared__ float team_sums[MOST_TEAMS][BLOCK_ROWS];
   const int team = threadIdx.x / TEAM, lane = threadIdx.x % TEAM, quarter = lane % QUARTERS;
+  const int teams = blockDim.x / TEAM;
   const int token = blockIdx.x % tokens, first_row = blockIdx.x / tokens * BLOCK_ROWS;
 
   Cursor rows[ROW_TILES];
@@ -85,7 +91,7 @@ linear_vector(Packed matrix, View x, Epilogue finish, int tokens, int fits_cache
   fetch_inputs(team);
 
   float sums[ROW_TILES] = {};
-  for (int step = team; step < matrix.steps; step += TEAMS) {
+  for (int step = team; step < matrix.steps; step += teams) {
     sync_team();
     UNROLL for (int q = 0; q < QUARTERS; ++q) {
       staged[team][q * QUARTER_STRIDE + lane] = next_inputs[q];
@@ -95,9 +101,9 @@ linear_vector(Packed matrix, View x, Epilogue finish, int tokens, int fits_cache
       const Fetched weights = next;
       if (run + 1 < RUNS_A_STEP) {
         fetch_weights(step, run + 1);
-      } else if (step + TEAMS < matrix.steps) {
-        fetch_weights(step + TEAMS, 0);
-        fetch_inputs(step + TEAMS);
+      } else if (step + teams < matrix.steps) {
+        fetch_weights(step + teams, 0);
+        fetch_inputs(step + teams);
       }
       accumulate(weights, run, &staged[team][quarter * QUARTER_STRIDE], sums);
     }
@@ -111,6 +117,6 @@ linear_vector(Packed matrix, View x, Epilogue finish, int tokens, int fits_cache
   __syncthreads();
   if (threadIdx.x >= BLOCK_ROWS || first_row + threadIdx.x >= matrix.rows) return;
   float sum = 0.0f;
-  UNROLL for (int t = 0; t < TEAMS; ++t) sum += team_sums[t][threadIdx.x];
+  for (int t = 0; t < teams; ++t) sum += team_sums[t][threadIdx.x];
   finish(token, first_row + threadIdx.x, sum);
 }

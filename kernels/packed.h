@@ -30,6 +30,14 @@ struct Run {
   u32 words[RUN_WORDS];
 
   DEVICE float level(int index) const { return Format::level(words, index * BITS); }
+
+  // The level less `zero`, at no cost beyond the level's own.
+  DEVICE float centred(int index, float zero) const {
+    if constexpr (Format::OFFSET && BITS <= NARROW_BITS) {
+      return small_integer<BITS>(words, index * BITS, 0, zero);
+    }
+    return level(index);
+  }
 };
 
 struct Affine {
@@ -40,9 +48,17 @@ struct Affine {
     return Format::SCALED ? level * scale : level;
   }
 
-  // One rounding fewer than the host makes, and one instruction.
-  DEVICE float fused(float level) const {
-    return Format::OFFSET ? fmaf(level, scale, offset) : (*this)(level);
+  // Sums of levels can be scaled afterwards. They are counted from the level nearest to a weight
+  // of zero, lest they cancel; what remains of the offset then multiplies the sum of the inputs.
+  DEVICE float zero() const {
+    if (!Format::OFFSET) return 0.0f;
+    const float largest = (1 << (BITS <= NARROW_BITS ? BITS : 0)) - 1;
+    return fminf(fmaxf(rintf(-offset * fast_reciprocal(scale)), 0.0f), largest);
+  }
+
+  DEVICE float add_scaled(float total, float level_sum, float input_sum) const {
+    total = fmaf(level_sum, scale, total);
+    return Format::OFFSET ? fmaf(fmaf(zero(), scale, offset), input_sum, total) : total;
   }
 };
 

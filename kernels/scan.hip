@@ -16,7 +16,6 @@ constexpr int PADDED_STATE = LANE_STATES * LANES;
 // A thread stages and finishes its own channel at every LANES-th token.
 constexpr int OWN_TOKENS = (SPAN + LANES - 1) / LANES;
 constexpr int OWN_MIXERS = (SPAN * PADDED_STATE + THREADS - 1) / THREADS;
-constexpr float LOG2_E = 1.4426950408889634f;
 
 struct Operands {
   View u, delta, a_log, b, c, state, skip, delta_bias, gate, out;
@@ -37,12 +36,22 @@ struct alignas(LANE_STATES % 2 ? 8 : 16) LaneMixers {
   Mixer at[LANE_STATES];
 };
 
+// One column of one sequence. A single multiply-add finds a token in it.
+struct Series {
+  char* start;
+  u32 stride;
+
+  DEVICE Series(View view, i64 first_row, int column)
+      : start((char*)opaque(&view(first_row, column))), stride(view.stride * sizeof(float)) {}
+  DEVICE float& operator[](u32 time) const { return *(float*)(start + (u64)time * stride); }
+};
+
 struct Fetched {
   float u[OWN_TOKENS], delta[OWN_TOKENS], gate[OWN_TOKENS];
   Mixer mixers[OWN_MIXERS];
 };
 
-KERNEL(THREADS, 1) scan(Operands o) {
+KERNEL(THREADS, THREADS > 128 ? 1 : 3) scan(Operands o) {
   __shared__ Drive drives[SPAN][CHANNELS];
   __shared__ LaneMixers mixers[SPAN][LANES];
   __shared__ float outputs[SPAN][THREADS];
@@ -58,19 +67,26 @@ KERNEL(THREADS, 1) scan(Operands o) {
   float* state = &o.state(sequence * o.groups * o.group_channels + channel, lane * LANE_STATES);
   await_previous_kernel();
 
+  // When the states divide the threads, a thread stages the same state at every token.
+  constexpr bool SAME_STATE = THREADS % PADDED_STATE == 0;
+  const int own_state = SAME_STATE ? threadIdx.x % PADDED_STATE : 0;
+  const Series u(o.u, first_row, channel), raw_delta(o.delta, first_row, head);
+  const Series gate(o.gate ? o.gate : o.u, first_row, channel), out(o.out, first_row, channel);
+  const Series b(o.b, first_row, group * STATE + own_state);
+  const Series c(o.c, first_row, group * STATE + own_state);
   Fetched next;
   auto fetch = [&](int first) {
     UNROLL for (int i = 0; i < OWN_TOKENS; ++i) {
-      const i64 row = first_row + smaller(first + i * LANES + lane, o.length - 1);
-      next.u[i] = o.u(row, channel);
-      next.delta[i] = o.delta(row, head);
-      next.gate[i] = o.gate ? o.gate(row, channel) : 0.0f;
+      const int time = smaller(first + i * LANES + lane, o.length - 1);
+      next.u[i] = u[time];
+      next.delta[i] = raw_delta[time];
+      next.gate[i] = gate[time];
     }
     UNROLL for (int i = 0; i < OWN_MIXERS; ++i) {
       const u32 item = i * THREADS + threadIdx.x, n = item % PADDED_STATE;
-      const i64 row = first_row + smaller<int>(first + item / PADDED_STATE, o.length - 1);
-      next.mixers[i].b = n < STATE ? o.b(row, group * STATE + n) : 0.0f;
-      next.mixers[i].c = n < STATE ? o.c(row, group * STATE + n) : 0.0f;
+      const int time = smaller<int>(first + item / PADDED_STATE, o.length - 1);
+      next.mixers[i].b = n < STATE ? (&b[time])[SAME_STATE ? 0 : n] : 0.0f;
+      next.mixers[i].c = n < STATE ? (&c[time])[SAME_STATE ? 0 : n] : 0.0f;
     }
   };
   fetch(0);
@@ -95,11 +111,12 @@ KERNEL(THREADS, 1) scan(Operands o) {
       // Past the end, a step of zero leaves the state as it is.
       if (first + time >= o.length) delta = 0.0f;
       const float pace = SHARED_DECAY ? fast_exp2(delta * rates[0]) : delta;
-      if (time < SPAN) drives[time][column] = {pace, delta * now.u[i]};
+      if (SPAN % LANES == 0 || time < SPAN) drives[time][column] = {pace, delta * now.u[i]};
     }
     UNROLL for (int i = 0; i < OWN_MIXERS; ++i) {
       const int item = i * THREADS + threadIdx.x;
-      if (item < SPAN * PADDED_STATE) ((Mixer*)mixers)[item] = now.mixers[i];
+      const bool inside = (i + 1) * THREADS <= SPAN * PADDED_STATE || item < SPAN * PADDED_STATE;
+      if (inside) ((Mixer*)mixers)[item] = now.mixers[i];
     }
     __syncthreads();
 
@@ -118,11 +135,12 @@ KERNEL(THREADS, 1) scan(Operands o) {
 
     UNROLL for (int i = 0; i < OWN_TOKENS; ++i) {
       const int time = i * LANES + lane;
-      if (time >= SPAN || first + time >= o.length || !owns_channel) continue;
+      if (SPAN % LANES && time >= SPAN) continue;
       float y = 0.0f;
       UNROLL for (int l = 0; l < LANES; ++l) y += outputs[time][l * CHANNELS + column];
       y = fmaf(skip, now.u[i], y);
-      o.out(first_row + first + time, channel) = o.gate ? y * silu(now.gate[i]) : y;
+      y *= o.gate ? silu(now.gate[i]) : 1.0f;
+      if (owns_channel && first + time < o.length) out[first + time] = y;
     }
   }
 

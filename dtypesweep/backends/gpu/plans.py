@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 
 from dtypesweep.backends.gpu.driver import Target
-from dtypesweep.backends.gpu.layout import STEP, TEAM, TILE_ROWS, Tiling, ceil_div
+from dtypesweep.backends.gpu.layout import STEP, TEAM, Tiling, ceil_div
 from dtypesweep.backends.gpu.source import Program
 from dtypesweep.formats.storage import Storage
 
@@ -17,8 +17,7 @@ _TILED_SIDE = 128
 _VECTOR_TOKENS = {"portable": 8, "matrix": 2}
 _FEW_TOKENS = 16
 _LEAST_PART_STEPS = 4
-# With fewer tiles than this for each processor, a block takes fewer rows and more teams.
-_SHORT_TILES = 2
+_LEAST_TEAMS, _MOST_TEAMS = 4, 16
 # Weights beyond this would push each other out of the cache before they were used.
 PREFETCH_BYTES = 16 << 20
 
@@ -46,19 +45,14 @@ def _vector(tiling: Tiling, tokens: int, processors: int) -> LinearPlan:
     bits = tiling.storage.dtype.bits
     run_words = bits if bits <= 8 else bits // 4
     row_tiles = 4 if run_words <= 4 else 2 if run_words <= 8 else 1
-    teams = 8
-    if tiling.steps <= 2:
-        teams = 2
-    elif tiling.tiles < _SHORT_TILES * processors:
-        row_tiles, teams = 1, 16
-    program = format_program(
-        "linear_vector",
-        tiling.storage,
-        ROW_TILES=row_tiles,
-        TEAMS=teams,
-        RESIDENT_BLOCKS=1 if teams > 8 else 2,
-    )
-    return LinearPlan(program, ceil_div(tiling.rows, row_tiles * TILE_ROWS) * tokens, teams * TEAM)
+    while row_tiles > 1 and tiling.tiles * tokens < row_tiles * processors:
+        row_tiles //= 2
+    blocks = ceil_div(tiling.tiles, row_tiles) * tokens
+    # As many teams as can run at once, and then no more than share the steps evenly.
+    teams = min(_MOST_TEAMS, max(_LEAST_TEAMS, _MOST_TEAMS // ceil_div(blocks, processors)))
+    teams = ceil_div(tiling.steps, ceil_div(tiling.steps, teams))
+    program = format_program("linear_vector", tiling.storage, ROW_TILES=row_tiles)
+    return LinearPlan(program, blocks, teams * TEAM)
 
 
 def _split(
