@@ -25,6 +25,10 @@ class BackendUnavailable(DtypesweepError):
         self.cure = cure
 
 
+class NoGpu(BackendUnavailable):
+    """A GPU was required, and none is available."""
+
+
 class DtypesweepWarning(UserWarning):
     """Something changed the result without stopping it, such as a saturated weight."""
 

@@ -4,7 +4,8 @@ constexpr float LOG2_E = 1.4426950408889634f;
 
 DEVICE float exp_of_minus_abs(float x) { return fast_exp2(-LOG2_E * fabsf(x)); }
 
-// log(1 + e) is 2 atanh(s) with s = e / (2 + e) <= 1/3, where seven terms reach float32's precision.
+// log(1 + e) is 2 atanh(s) with s = e / (2 + e) <= 1/3, where seven terms reach float32's
+// precision.
 DEVICE float softplus(float x) {
   const float small = exp_of_minus_abs(x), s = small * fast_reciprocal(2.0f + small);
   float series = 2.0f / 13;

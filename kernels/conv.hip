@@ -19,17 +19,20 @@ conv(View x, View weight, View bias, View state, View out, int sequences, int le
   const int channel = global_thread() % channels;
   const int first = global_thread() / channels % spans * SPAN;
   const i64 sequence = global_thread() / channels / spans;
+  float window[PAST + SPAN], taps[WIDTH], last[WIDTH];
+  UNROLL for (int tap = 0; tap < WIDTH; ++tap) taps[tap] = weight(channel, tap);
+  const float start = bias ? bias(0, channel) : 0.0f;
+  if (first == 0 && sequence < sequences) {
+    UNROLL for (int i = 0; i < PAST; ++i) prefetch_word(&state(sequence * PAST + i, channel));
+  }
   await_previous_kernel();
   if (sequence >= sequences) return;
+
   auto input = [&](int time) {
     if (time < 0) return state(sequence * PAST + PAST + time, channel);
     return time < length ? x(sequence * length + time, channel) : 0.0f;
   };
-
-  float window[PAST + SPAN], taps[WIDTH], last[WIDTH];
   UNROLL for (int i = 0; i < PAST + SPAN; ++i) window[i] = input(first - PAST + i);
-  UNROLL for (int tap = 0; tap < WIDTH; ++tap) taps[tap] = weight(channel, tap);
-  const float start = bias ? bias(0, channel) : 0.0f;
   if (first == 0) {
     UNROLL for (int i = 0; i < PAST; ++i) last[i] = input(length - PAST + i);
     UNROLL for (int i = 0; i < PAST; ++i) state(sequence * PAST + i, channel) = last[i];

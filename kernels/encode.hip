@@ -58,8 +58,7 @@ KERNEL(THREADS, 1) encode(Packed matrix, View master, Range whole, const Range* 
   UNROLL for (int i = 0; i < RUN; ++i) {
     const int column = first_column(index, quarter) + i;
     if (row >= matrix.rows || column >= matrix.columns) continue;
-    const Range range =
-        Format::SCALED ? ranges[matrix.scale_index(row, group_of(column))] : whole;
+    const Range range = Format::SCALED ? ranges[matrix.scale_index(row, group_of(column))] : whole;
     const float weight = clip(master(row, column), whole.low, whole.high);
     put_code(run, i * BITS, Format::code(weight, range.low, range.high));
   }

@@ -172,11 +172,22 @@ struct Microscaled : Element {
   }
 };
 
-__device__ const float NF4_LEVELS[16] = {
-    -1.0f,                 -0.6961928009986877f,  -0.5250730514526367f,  -0.39491748809814453f,
-    -0.28444138169288635f, -0.18477343022823334f, -0.09105003625154495f, 0.0f,
-    0.07958029955625534f,  0.16093020141124725f,  0.24611230194568634f,  0.33791524171829224f,
-    0.44070982933044434f,  0.5626170039176941f,   0.7229568362236023f,   1.0f};
+__device__ const float NF4_LEVELS[16] = {-1.0f,
+                                         -0.6961928009986877f,
+                                         -0.5250730514526367f,
+                                         -0.39491748809814453f,
+                                         -0.28444138169288635f,
+                                         -0.18477343022823334f,
+                                         -0.09105003625154495f,
+                                         0.0f,
+                                         0.07958029955625534f,
+                                         0.16093020141124725f,
+                                         0.24611230194568634f,
+                                         0.33791524171829224f,
+                                         0.44070982933044434f,
+                                         0.5626170039176941f,
+                                         0.7229568362236023f,
+                                         1.0f};
 
 struct NormalFloat4 : Family<4> {
   static DEVICE float* table() {
@@ -216,7 +227,8 @@ struct Signed : Integer<WIDTH, (1ull << (WIDTH - 1)) - 1> {
   typedef typename Base::Real Real;
 
   static DEVICE float level(const u32* words, int bit) {
-    if constexpr (WIDTH <= NARROW_BITS) return small_integer<WIDTH>(words, bit, STEPS + 1, STEPS + 1);
+    if constexpr (WIDTH <= NARROW_BITS)
+      return small_integer<WIDTH>(words, bit, STEPS + 1, STEPS + 1);
     return WIDTH == 32 ? (float)(int)words[bit / 32] : (float)(i64)two_words(words, bit);
   }
   static DEVICE float scale(float low, float high) { return (Real)top_of(low, high) / (Real)STEPS; }

@@ -67,7 +67,8 @@ DEVICE Terms decode_slice(const Fetched& weights, int first) {
       float values[SLICE];
       UNROLL for (int i = 0; i < SLICE; ++i) {
         const Run& run = weights.runs[tile][piece];
-        values[i] = SCALE_SUMS ? run.centred(first + i, affine.zero()) : affine(run.level(first + i));
+        values[i] =
+            SCALE_SUMS ? run.centred(first + i, affine.zero()) : affine(run.level(first + i));
       }
       UNROLL for (int term = 0; term < WEIGHT_TERMS; ++term) {
         terms.at[tile][term][piece] = take_term(values);

@@ -53,7 +53,8 @@ DEVICE void fetch_inputs(View x, int first_token, int tokens, int first, int col
   }
 }
 
-KERNEL(THREADS, 2) linear_tiled(Packed matrix, View x, Epilogue finish, int tokens, int part_steps) {
+KERNEL(THREADS, 2)
+linear_tiled(Packed matrix, View x, Epilogue finish, int tokens, int part_steps) {
   __shared__ Slab weights, inputs;
   Format::prepare();
   begin_kernel();
@@ -67,7 +68,8 @@ KERNEL(THREADS, 2) linear_tiled(Packed matrix, View x, Epilogue finish, int toke
   for (int first = share.first_step * STEP; first < end; first += QUARTER) {
     if (threadIdx.x < SIDE) {
       const int quarter = first % STEP / QUARTER;
-      decode_row(matrix.cursor(share.first_row + threadIdx.x, quarter), first / STEP, quarter, weights);
+      decode_row(matrix.cursor(share.first_row + threadIdx.x, quarter), first / STEP, quarter,
+                 weights);
     } else {
       fetch_inputs(x, share.first_token, tokens, first, matrix.columns, inputs);
     }

@@ -86,6 +86,7 @@ linear_vector(Packed matrix, View x, Epilogue finish, int tokens, int fits_cache
   if (fits_cache && threadIdx.x < ROW_TILES && first_row + threadIdx.x * TILE_ROWS < matrix.rows) {
     prefetch(matrix.tile(first_row / TILE_ROWS + threadIdx.x), matrix.steps * BITS * TEAM * 4);
   }
+  if (finish.bias && threadIdx.x == 0) prefetch_word(&finish.bias(0, first_row));
   Format::prepare();
   await_previous_kernel();
   fetch_inputs(team);

@@ -10,8 +10,14 @@ constexpr int THREADS = 256;
 constexpr int BATCH = 10;
 
 KERNEL(THREADS, 1) rmsnorm(View x, View weight, View out, int groups, int width, float epsilon) {
-  begin_kernel();
+  admit_next_kernel();
   const int row = blockIdx.x / groups, start = blockIdx.x % groups * width;
+  // A thread for each 32-byte sector.
+  for (int column = threadIdx.x * 8; weight && column < width; column += THREADS * 8) {
+    prefetch_word(&weight(0, start + column));
+  }
+  await_previous_kernel();
+
   float values[BATCH], weights[BATCH];
   auto fetch = [&](int first) {
     UNROLL for (int i = 0; i < BATCH; ++i) {

@@ -65,6 +65,14 @@ KERNEL(THREADS, THREADS > 128 ? 1 : 3) scan(Operands o) {
   const int channel = group * o.group_channels + smaller(in_group, o.group_channels - 1);
   const int head = channel / o.head_channels;
   float* state = &o.state(sequence * o.groups * o.group_channels + channel, lane * LANE_STATES);
+  const float bias = o.delta_bias ? o.delta_bias(0, head) : 0.0f;
+  const float skip = o.skip ? o.skip(0, head) : 0.0f;
+  float rates[LANE_STATES];
+  if (lane * LANE_STATES < STATE) prefetch_word(state);
+  UNROLL for (int s = 0; s < LANE_STATES; ++s) {
+    const int n = SHARED_DECAY ? 0 : smaller(lane * LANE_STATES + s, STATE - 1);
+    rates[s] = -LOG2_E * expf(o.a_log(head, n));
+  }
   await_previous_kernel();
 
   // When the states divide the threads, a thread stages the same state at every token.
@@ -91,13 +99,9 @@ KERNEL(THREADS, THREADS > 128 ? 1 : 3) scan(Operands o) {
   };
   fetch(0);
 
-  const float bias = o.delta_bias ? o.delta_bias(0, head) : 0.0f;
-  const float skip = o.skip ? o.skip(0, head) : 0.0f;
-  float h[LANE_STATES], rates[LANE_STATES];
+  float h[LANE_STATES];
   UNROLL for (int s = 0; s < LANE_STATES; ++s) {
-    const int n = lane * LANE_STATES + s;
-    h[s] = n < STATE ? state[s] : 0.0f;
-    rates[s] = -LOG2_E * expf(o.a_log(head, SHARED_DECAY ? 0 : smaller(n, STATE - 1)));
+    h[s] = lane * LANE_STATES + s < STATE ? state[s] : 0.0f;
   }
 
   for (int first = 0; first < o.length; first += SPAN) {
@@ -120,17 +124,18 @@ KERNEL(THREADS, THREADS > 128 ? 1 : 3) scan(Operands o) {
     }
     __syncthreads();
 
+    // Stores wait until the end, because the compiler will not move a load past one.
+    float ys[SPAN] = {};
     UNROLL for (int time = 0; time < SPAN; ++time) {
       const Drive drive = drives[time][column];
       const LaneMixers mixer = mixers[time][lane];
-      float y = 0.0f;
       UNROLL for (int s = 0; s < LANE_STATES; ++s) {
         const float decay = SHARED_DECAY ? drive.pace : fast_exp2(drive.pace * rates[s]);
         h[s] = fmaf(decay, h[s], drive.input * mixer.at[s].b);
-        y = fmaf(h[s], mixer.at[s].c, y);
+        ys[time] = fmaf(h[s], mixer.at[s].c, ys[time]);
       }
-      outputs[time][threadIdx.x] = y;
     }
+    UNROLL for (int time = 0; time < SPAN; ++time) outputs[time][threadIdx.x] = ys[time];
     __syncthreads();
 
     UNROLL for (int i = 0; i < OWN_TOKENS; ++i) {

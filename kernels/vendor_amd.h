@@ -29,6 +29,7 @@ DEVICE Words<COUNT> load_once(const Words<COUNT>* source) {
 }
 
 DEVICE void prefetch(const void*, u32) {}
+DEVICE void prefetch_word(const float*) {}
 
 DEVICE void begin_copy(Words<4>* shared, const Words<4>* global) { *shared = *global; }
 DEVICE void end_copy_group() {}

@@ -67,6 +67,10 @@ DEVICE void prefetch(const void* start, u32 bytes) {
 #endif
 }
 
+DEVICE void prefetch_word(const float* word) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(word));
+}
+
 // Copies to shared memory that may finish later. They are awaited in groups, oldest first.
 DEVICE void begin_copy(Words<4>* shared, const Words<4>* global) {
 #if __CUDA_ARCH__ >= 800

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from dtypesweep.backends.base import AnyBackend
-from dtypesweep.errors import BackendUnavailable, DtypesweepError, DtypesweepWarning, InputError
+from dtypesweep.errors import BackendUnavailable, DtypesweepWarning, InputError, NoGpu
 
 GPU_TITLES = {"rocm": "ROCm", "cuda": "CUDA"}
 BACKENDS = (*GPU_TITLES, "cpu")
@@ -19,10 +19,6 @@ class Skip:
 
     def __str__(self) -> str:
         return f"SKIP: {GPU_TITLES[self.backend]} unavailable ({self.reason})"
-
-
-class NoGpu(DtypesweepError):
-    """A GPU was required, and none is available."""
 
 
 @dataclass(frozen=True)

@@ -154,7 +154,8 @@ class Minifloat(Family):
 
     @cached_property
     def _table(self) -> Array:
-        return np.arange(1 << self.bits, dtype=np.uint8).view(self._info.dtype).astype(np.float32)
+        codes: Array = np.arange(1 << self.bits, dtype=np.uint8).view(self._info.dtype)
+        return codes.astype(np.float32)
 
     @property
     def _specials(self) -> str:
@@ -184,7 +185,8 @@ class Minifloat(Family):
         scaled = _ratio(weights, self.factors(self.scales(low, high)))
         largest = np.float32(self._info.max)
         # ml_dtypes turns an overflow into NaN.
-        return np.clip(scaled, -largest, largest, out=scaled).astype(self._info.dtype).view("u1")
+        np.clip(scaled, -largest, largest, out=scaled)
+        return scaled.astype(self._info.dtype).view(np.uint8)
 
     def levels(self, codes: Array) -> Array:
         return self._table.take(codes, mode="wrap")

@@ -55,6 +55,7 @@ class Subject:
     dtypes: list[DType]
     products: Callable[[DType], Iterable[Product]]
     trials: Callable[[AnyBackend, DType], Iterable[Trial]]
+    trials_a_dtype: int = 1
 
 
 def _within_limit(what: str, *sizes: int) -> None:
@@ -80,6 +81,7 @@ def model_subject(workload: Workload, dtypes: list[DType]) -> Subject:
         dtypes,
         products,
         lambda backend, dtype: model_trials(backend, recipe.model(dtype), tokens),
+        trials_a_dtype=2,
     )
 
 
@@ -98,6 +100,7 @@ def linear_subject(
         dtypes,
         lambda dtype: [Product(storages[dtype], count, *source.shape) for count in tokens],
         lambda backend, dtype: linear_trials(backend, source, storages[dtype], tokens, seed),
+        trials_a_dtype=len(tokens),
     )
 
 

@@ -32,6 +32,18 @@ class Evaluation:
     digest: str
     verdict: Verdict | None
 
+    @property
+    def outcome(self) -> tuple[str, str | None, float | None]:
+        """A row's status, message and kernel error."""
+        verdict = self.verdict
+        if verdict and verdict.failure:
+            return "fail", verdict.failure, verdict.error
+        error = verdict.error if verdict else None
+        # A sample can miss the place where the output went wrong, but not that it did.
+        if not np.isfinite(self.scores["squares"]).all():
+            return "fail", "the output holds a NaN or an infinity", error
+        return "pass" if verdict else "unverified", None, error
+
 
 class Evaluator(ABC):
     def __init__(self, backend: AnyBackend, workload: Workload) -> None:

@@ -1,6 +1,5 @@
 """The sweep: one row for each dtype."""
 
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields, replace
 
@@ -35,12 +34,8 @@ def _measured(row: Row, workload: Workload, evaluation: Evaluation) -> Row:
     if not workload.master.is_smoke:
         figures |= metrics.language_metrics(evaluation.scores, workload.has_text)
     row = replace(row, shape=workload.shape, weights_digest=evaluation.digest, **figures)
-    if verdict := evaluation.verdict:
-        row.status, row.message = verdict.status, verdict.failure
-        row.kernel_error, row.verified = verdict.error, verdict.coverage
-    # A sample can miss the place where the output went wrong, but not that it did.
-    if row.status != "fail" and not math.isfinite(figures["output_norm"]):
-        row.status, row.message = "fail", "the output holds a NaN or an infinity"
+    row.status, row.message, row.kernel_error = evaluation.outcome
+    row.verified = evaluation.verdict.coverage if evaluation.verdict else None
     return row
 
 

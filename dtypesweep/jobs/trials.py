@@ -75,7 +75,10 @@ def scan_trial(backend: AnyBackend, shape: tuple[int, ...], seed: int) -> Trial:
     a_log = np.log(np.arange(1, states + 1, dtype=np.float32))[None].repeat(channels, axis=0)
     state = np.zeros((sequences * channels, states), np.float32)
     skip, bias = np.ones((1, channels), np.float32), _normal(seed, "bias", 1, channels) - 4
-    operands, size = Scan(u, delta, a_log, b, c, state, skip, bias, gate), 4 * u.nbytes + 2 * b.nbytes
+    operands, size = (
+        Scan(u, delta, a_log, b, c, state, skip, bias, gate),
+        4 * u.nbytes + 2 * b.nbytes,
+    )
     runs: list[tuple[Scan[Any], Any]] = [
         (operands.map(backend.upload), backend.empty(tokens, channels))
         for _ in range(_copies(backend, size))

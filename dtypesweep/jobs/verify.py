@@ -169,7 +169,7 @@ class Verifier(Operators[Any, Any]):
         with self._backend.scope():
             state, bare = self.empty(*scan.state.shape), self.empty(*out.shape)
             self._backend.copy(scan.state, state)
-            parts = [(part.map(self._read), *where) for part, *where in self._scan_parts(scan)]
+            parts = [(part[0].map(self._read), *part[1:]) for part in self._scan_parts(scan)]
             self._backend.scan(replace(scan, state=state, skip=None, gate=None), bare)
             self._backend.scan(scan, out)
             for part, tokens, channels, state_rows in parts:
@@ -221,5 +221,7 @@ class Verifier(Operators[Any, Any]):
             for name, values in expected.items():
                 # The floor keeps float64's own rounding of a KL near zero from counting.
                 gap = reference.relative_error(scores[run][name] - values, np.zeros(1))
-                self._judge(f"metric {name}", gap / max(np.linalg.norm(values), _SCORE_FLOOR))
+                self._judge(
+                    f"metric {name}", gap / max(float(np.linalg.norm(values)), _SCORE_FLOOR)
+                )
         return scores

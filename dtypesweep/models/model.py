@@ -78,7 +78,9 @@ class Recipe:
             names = [name for name in master.matrices if _matches(name, pattern)]
             if not names:
                 kinds = dict.fromkeys(name.split(".")[-2] for name in master.matrices)
-                raise InputError(f"--set {pattern!r} matches no matrix; there are {', '.join(kinds)}")
+                raise InputError(
+                    f"--set {pattern!r} matches no matrix; there are {', '.join(kinds)}"
+                )
             self.held |= dict.fromkeys(names, find_dtype(dtype))
 
     def storage(self, dtype: DType | str) -> Storage:
@@ -87,4 +89,6 @@ class Recipe:
     def model(self, dtype: DType | str) -> StoredModel:
         swept = self.storage(dtype)
         storages = dict.fromkeys(self.master.matrices, swept)
-        return StoredModel(self.master, storages | {k: self.storage(v) for k, v in self.held.items()})
+        return StoredModel(
+            self.master, storages | {k: self.storage(v) for k, v in self.held.items()}
+        )

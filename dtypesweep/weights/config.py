@@ -13,7 +13,7 @@ _ORIGINAL_LAYERS = {"Mamba1": "mamba", "Mamba2": "mamba2"}
 _LAYER = r"backbone\.layers\.(\d+)\."
 _LIMITS = {"states": 512, "taps": 32, "width": 1 << 16, "inner": 1 << 18, "vocabulary": 1 << 24}
 # Settings that change the maths, with the only values that are computed here.
-_REQUIRED = {
+_REQUIRED: dict[str, tuple[Any, ...]] = {
     "quantization_config": (None,),
     "rms_norm": (True,),
     "d_intermediate": (0, None),

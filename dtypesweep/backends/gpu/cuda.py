@@ -15,6 +15,7 @@ from dtypesweep.backends.gpu.driver import (
     OutOfMemory,
     Resources,
     Target,
+    loaded_libraries,
 )
 from dtypesweep.errors import BackendError, BackendUnavailable
 
@@ -100,8 +101,8 @@ class CudaDriver(Driver):
         driver = f"{number // 1000}.{number % 1000 // 10}"
         return {"cuda_driver": driver, "nvrtc": self.compiler().removeprefix("NVRTC ")}
 
-    def library(self) -> str:
-        return "libcuda"
+    def library(self) -> str | None:
+        return next(map(str, loaded_libraries("libcuda.so")), None)
 
     def compiler(self) -> str:
         try:
@@ -129,7 +130,7 @@ class CudaDriver(Driver):
             self._rtc("nvrtcDestroyProgram", program)
 
     def _log(self, program: Handle) -> str:
-        log = b" " * (self._rtc("nvrtcGetProgramLogSize", program) + 1)
+        log: bytes = b" " * (self._rtc("nvrtcGetProgramLogSize", program) + 1)
         self._rtc("nvrtcGetProgramLog", program, log)
         return log.decode(errors="replace").rstrip("\0 ")
 

@@ -4,6 +4,7 @@ import ctypes
 import importlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 from dtypesweep.errors import BackendError, InputError
@@ -80,8 +81,8 @@ class Driver(ABC):
         return ()
 
     @abstractmethod
-    def library(self) -> str:
-        """The runtime library in use."""
+    def library(self) -> str | None:
+        """The runtime library that has been loaded."""
 
     @abstractmethod
     def compiler(self) -> str:
@@ -171,3 +172,11 @@ def choose_device(devices: list[Device], index: int | None) -> Device:
         present = ", ".join(f"{device.index} ({device.name})" for device in devices)
         raise InputError(f"--device {index}: no such device; there is {present}")
     return devices[index]
+
+
+def loaded_libraries(prefix: str) -> list[Path]:
+    """The only way to see which file the system's loader chose."""
+    maps = Path("/proc/self/maps")
+    lines = maps.read_text(errors="replace").splitlines() if maps.exists() else []
+    paths = {Path(line.split(maxsplit=5)[-1]) for line in lines}
+    return sorted(path for path in paths if path.name.startswith(prefix))

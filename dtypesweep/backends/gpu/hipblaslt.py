@@ -18,7 +18,9 @@ def _open_library() -> tuple[Any, Any]:
     try:
         library = bindings("hipblaslt")
     except BackendUnavailable as error:
-        raise BackendUnavailable("its bindings are absent: install the `hipblaslt` extra") from error
+        raise BackendUnavailable(
+            "its bindings are absent: install the `hipblaslt` extra"
+        ) from error
     try:
         status, handle = library.hipblasLtCreate()
     except RuntimeError as error:

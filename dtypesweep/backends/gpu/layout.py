@@ -71,7 +71,11 @@ class Tiling:
         """Bytes of codes, scales and offsets."""
         family = self.storage.family
         codes = self.tiles * TILE_ROWS * self.steps * STEP * family.bits // 8
-        return codes, self.scale_count * family.scale_bytes, self.scale_count * 4 * family.has_offset
+        return (
+            codes,
+            self.scale_count * family.scale_bytes,
+            self.scale_count * 4 * family.has_offset,
+        )
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ def _vector(tiling: Tiling, tokens: int, processors: int) -> LinearPlan:
         row_tiles //= 2
     blocks = ceil_div(tiling.tiles, row_tiles) * tokens
     # As many teams as can run at once, and then no more than share the steps evenly.
-    teams = min(_MOST_TEAMS, max(_LEAST_TEAMS, _MOST_TEAMS // ceil_div(blocks, processors)))
+    teams = max(_LEAST_TEAMS, _MOST_TEAMS // ceil_div(blocks, processors))
     teams = ceil_div(tiling.steps, ceil_div(tiling.steps, teams))
     program = format_program("linear_vector", tiling.storage, ROW_TILES=row_tiles)
     return LinearPlan(program, blocks, teams * TEAM)
@@ -83,7 +83,9 @@ def _matrix(tiling: Tiling, tokens: int, target: Target, processors: int) -> Lin
     # A lane of WMMA holds two or four times the weights, and has no registers for a second tile.
     row_tiles = 2 if terms == 1 and not str(target.cores).startswith("wmma") else 1
     block_tokens = _FEW_TOKENS if few else 64
-    resident = 2 if few and tiling.storage.dtype.bits <= 4 else 1
+    resident = (
+        2 if few and tiling.storage.dtype.bits <= 4 and not tiling.storage.family.has_offset else 1
+    )
     program = format_program(
         "linear_matrix",
         tiling.storage,

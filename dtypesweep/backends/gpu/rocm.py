@@ -18,6 +18,7 @@ from dtypesweep.backends.gpu.driver import (
     OutOfMemory,
     Resources,
     Target,
+    loaded_libraries,
 )
 from dtypesweep.errors import BackendError, BackendUnavailable
 
@@ -56,7 +57,7 @@ def _unloadable(error: RuntimeError) -> BackendUnavailable:
             cure = f"ln -s {versioned[0]} {folder / _RUNTIME}, and the same for libhiprtc.so"
             reason = f"{versioned[0]} exists, but hip-python opens only {_RUNTIME}: run {cure}"
             return BackendUnavailable(reason, cure)
-    detail = " ".join(str(error).rpartition("': ")[2].split())
+    detail = " ".join(str(error).rpartition("': ")[2].removeprefix("b'").rstrip("'").split())
     cure = "install ROCm's HIP runtime, or set ROCM_PATH to where it is"
     return BackendUnavailable(f"cannot load the HIP runtime: {detail}", cure)
 
@@ -80,6 +81,7 @@ class RocmDriver(Driver):
     def __init__(self) -> None:
         self._owned = ExitStack()
         self.stream: Handle = None
+        self._loaded = False
 
     @cached_property
     def _hip(self) -> Any:
@@ -96,6 +98,7 @@ class RocmDriver(Driver):
             status, count = self._hip.hipGetDeviceCount()
         except RuntimeError as error:
             raise _unloadable(error) from error
+        self._loaded = True
         absent = status.name in ("hipErrorNoDevice", "hipErrorInsufficientDriver")
         if int(status) and not absent:
             raise BackendError(f"hipGetDeviceCount failed: {status.name}")
@@ -108,7 +111,9 @@ class RocmDriver(Driver):
     def _device(self, index: int) -> Device:
         found = self._call("hipGetDeviceProperties", index)
         sizes = found.totalGlobalMem, found.l2CacheSize, found.multiProcessorCount
-        return Device(index, found.name, amd_target(found.gcnArchName), bool(found.integrated), *sizes)
+        return Device(
+            index, found.name, amd_target(found.gcnArchName), bool(found.integrated), *sizes
+        )
 
     def versions(self) -> dict[str, str]:
         calls = {"hip_runtime": "hipRuntimeGetVersion", "hip_driver": "hipDriverGetVersion"}
@@ -125,13 +130,16 @@ class RocmDriver(Driver):
             return (f"{_OVERRIDE}={value} is set, so the target may not be the real chip",)
         return (f"{_OVERRIDE} is set and empty, which some runtimes reject: unset it",)
 
-    def library(self) -> str:
-        return library_path("amdhip64")
+    def library(self) -> str | None:
+        if not self._loaded:
+            return None
+        named = library_path("amdhip64")
+        return named if os.path.isabs(named) else str(next(iter(loaded_libraries(_RUNTIME)), named))
 
     def compiler(self) -> str:
         # hiprtcVersion stays the same across releases; the file does not.
         version = self._rtc("hiprtcVersion")
-        paths = [Path(library_path("hiprtc")).resolve(), *_mapped("libhiprtc")]
+        paths = [Path(library_path("hiprtc")).resolve(), *loaded_libraries("libhiprtc")]
         files = sorted({f"{path.name} {path.stat().st_size}" for path in paths if path.exists()})
         return f"hipRTC {version} {files}"
 
@@ -271,14 +279,6 @@ class RocmDriver(Driver):
             self._call("hipGraphExecDestroy", graph.executable)
         finally:
             self._call("hipGraphDestroy", graph.source)
-
-
-def _mapped(prefix: str) -> list[Path]:
-    """Loaded libraries, which is the only way to see one that the system's loader found."""
-    maps = Path("/proc/self/maps")
-    lines = maps.read_text(errors="replace").splitlines() if maps.exists() else []
-    paths = {Path(line.split(maxsplit=5)[-1]) for line in lines}
-    return [path for path in paths if path.name.startswith(prefix)]
 
 
 DRIVER = RocmDriver

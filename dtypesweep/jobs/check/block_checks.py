@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 from numpy.random import Generator
 
 from dtypesweep.formats.registry import DType

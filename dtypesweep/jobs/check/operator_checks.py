@@ -188,7 +188,9 @@ def make_score(case: Case, random: Generator) -> Arrays:
 def run_score(bench: Bench, case: Case, arrays: Arrays) -> list[Output]:
     logits, master, targets = arrays["logits"], arrays["master"], arrays["targets"]
     expected = reference.score(logits, master, targets, PROBES)
-    scores = bench.backend.score(*map(bench.input, (logits, master)), bench.backend.upload(targets))
+    scores = bench.backend.score(
+        bench.input(logits), bench.input(master), bench.backend.upload(targets)
+    )
     return [Output(name, scores[name], values, 1e-9) for name, values in expected.items()]
 
 

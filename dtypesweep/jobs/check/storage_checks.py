@@ -41,7 +41,9 @@ def cases(dtype: DType, first: bool) -> Iterator[Case]:
     """`first` adds the cases that would show nothing new for a second dtype."""
     codes = "all" if dtype.bits <= NARROW_BITS else "edges"
     yield _case("decode", dtype, _ODD_GROUP, codes=codes)
-    for scale in ("tensor", "channel", _ODD_GROUP) if dtype.family.scale_bytes == 4 else ("tensor",):
+    for scale in (
+        ("tensor", "channel", _ODD_GROUP) if dtype.family.scale_bytes == 4 else ("tensor",)
+    ):
         yield _case("encode", dtype, scale, rows=19, columns=301)
     for tokens in (33, PAST_A_GRID_SIDE)[: 1 + first]:
         yield _case("embed", dtype, _ODD_GROUP, tokens=tokens, rows=65, columns=37)
@@ -54,7 +56,9 @@ def cases(dtype: DType, first: bool) -> Iterator[Case]:
         shapes = [(tokens, 33, 63) for tokens in (*range(1, 10), 31, 32, 33)]
         shapes += [(9, PAST_A_GRID_SIDE, 3), (PAST_A_GRID_SIDE, 3, 5)]
         for tokens, rows, columns in shapes if first else ():
-            yield _case("linear", dtype, "channel", kernels, tokens=tokens, rows=rows, columns=columns)
+            yield _case(
+                "linear", dtype, "channel", kernels, tokens=tokens, rows=rows, columns=columns
+            )
 
 
 def _weights(random: Generator, rows: int, columns: int) -> Array:
@@ -72,7 +76,9 @@ def _stored(encoded: Encoded) -> Arrays:
 
 def _encoded(case: Case, arrays: Arrays) -> Encoded:
     shape = tuple(arrays["shape"].tolist())
-    encoded = Encoded(case.storage, shape, arrays["packed"], *map(arrays.get, ("scales", "offsets")))
+    encoded = Encoded(
+        case.storage, shape, arrays["packed"], *map(arrays.get, ("scales", "offsets"))
+    )
     if encoded.nbytes != case.storage.nbytes(*shape):
         raise ValueError("the weights do not have the size that their shape implies")
     return encoded
@@ -176,5 +182,6 @@ def run_linear(bench: Bench, case: Case, arrays: Arrays) -> list[Output]:
     expected = reference.linear(x, decode(encoded), *terms, relu)
     out = bench.output(*expected.shape)
     matrix, backend = bench.backend.load(encoded), bench.backend
-    backend.linear(bench.input(x), matrix, out, *map(bench.input, terms), relu)
+    bias, residual = map(bench.input, terms)
+    backend.linear(bench.input(x), matrix, out, bias, residual, relu)
     return [Output("out", backend.read(out), expected, each_row="range" in case.sizes)]

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -56,6 +56,7 @@ class CheckRow:
     name: str
     op: str
     dtype: str | None
+    target: str
     status: str = "pass"
     error: float | None = None
     message: str | None = None
@@ -67,7 +68,7 @@ class CheckReport(Outcome):
     results: list[CheckRow] = field(default_factory=list)
 
 
-def select(dtypes: list[DType], ops: Iterable[str]) -> list[Job]:
+def select(dtypes: list[DType], ops: Iterable[str], kernels: str | None = None) -> list[Job]:
     wanted = [name.strip().lower() for entry in ops for name in entry.split(",")] or list(OPS)
     for op in wanted:
         if op not in OPS:
@@ -76,7 +77,8 @@ def select(dtypes: list[DType], ops: Iterable[str]) -> list[Job]:
     for dtype in dtypes:
         first = dtype is dtypes[0]
         cases += [*stored.cases(dtype, first), *block_checks.cases(dtype, first)]
-    return [(case, None) for case in cases if case.op in wanted]
+    chosen = (case for case in cases if not kernels or case.kernels in (None, kernels))
+    return [(case, None) for case in chosen if case.op in wanted]
 
 
 def from_dump(folder: Path) -> list[Job]:
@@ -121,11 +123,16 @@ def _judge(row: CheckRow, outputs: list[Output]) -> None:
             row.status, row.message = "fail", str(row.mismatch)
 
 
+def _row(backend: AnyBackend, case: Case) -> CheckRow:
+    return CheckRow(case.name, case.op, case.dtype, backend.identity.device["target"])
+
+
 def run_case(
     backend: AnyBackend, case: Case, inputs: Arrays, iterations: int = 1
 ) -> tuple[CheckRow, list[Output]]:
-    row, outputs = CheckRow(case.name, case.op, case.dtype), []
+    row, outputs = _row(backend, case), []
     try:
+        backend.trim()
         outputs = _outputs(backend, case, inputs, iterations)
         _judge(row, outputs)
     except Skipped as reason:
@@ -135,14 +142,13 @@ def run_case(
     return row, outputs
 
 
-def _compile_ahead(backend: AnyBackend, cases: Iterable[Case], default: str) -> None:
+def _compile_ahead(backend: AnyBackend, cases: Iterable[Case]) -> None:
     for case in cases:
-        if case.dtype and (case.kernels or default) in backend.kernel_choices:
-            backend.kernels = case.kernels or default
-            if case.op == "linear":
-                backend.expect([Product(case.storage, *case.take("tokens rows columns"))])
-            else:
-                backend.expect([Product(case.storage, 0, 1, 1)] if case.op == "decode" else [])
+        if case.op == "linear" and case.kernels in backend.kernel_choices:
+            backend.kernels = case.kernels
+            backend.expect([Product(case.storage, *case.take("tokens rows columns"))])
+        elif case.op == "decode":
+            backend.expect([Product(case.storage, 0, 1, 1)])
 
 
 def check(
@@ -152,35 +158,29 @@ def check(
     dump_to: Path | None = None,
     on_row: Callable[[CheckRow], None] = lambda row: None,
 ) -> CheckReport:
-    """Runs both families of linear kernels, unless `choice` names one."""
+    """A dump runs on the kernels that `choice` names, else on its own, else on the default."""
     report = CheckReport(settings={"iterations": iterations})
     with running(report, choice) as backend:
         if backend is None:
             return report
-        default, report.kernels = backend.kernels, choice.kernels or ",".join(backend.kernel_choices)
-        new_cases = [case for case, dumped in jobs if dumped is None]
-        _compile_ahead(backend, (c for c in new_cases if _wanted(c, choice)), default)
+        default, available = backend.kernels, backend.kernel_choices
+        report.kernels = choice.kernels or ",".join(available)
+        _compile_ahead(backend, (case for case, dumped in jobs if dumped is None))
         for case, dumped in jobs:
-            runnable = case.kernels in (None, *backend.kernel_choices)
-            backend.kernels = choice.kernels or (runnable and case.kernels) or default
-            if dumped is None and not _wanted(case, choice):
-                continue
-            if dumped is None and not runnable:
-                row = CheckRow(case.name, case.op, case.dtype, "skip", message="no matrix cores")
+            own = case.kernels if case.kernels in available else None
+            backend.kernels = choice.kernels or own or default
+            if dumped is None and case.kernels != own:
+                row = replace(_row(backend, case), status="skip", message="no matrix cores")
             else:
                 inputs = make_inputs(case) if dumped is None else dumped
-                row, outputs = _run_or_refuse(backend, case, inputs, iterations, dumped is not None)
+                ran = replace(case, kernels=case.kernels and backend.kernels)
+                row, outputs = _run_or_refuse(backend, ran, inputs, iterations, dumped is not None)
                 if dump_to and row.status in ("fail", "error"):
                     where = {k: getattr(report, k) for k in ("backend", "device", "versions")}
-                    dump.save(dump_to, case, inputs, outputs, where | {"message": row.message})
-                backend.trim()
+                    dump.save(dump_to, ran, inputs, outputs, where | {"message": row.message})
             report.results.append(row)
             on_row(row)
     return report
-
-
-def _wanted(case: Case, choice: Choice) -> bool:
-    return choice.kernels is None or case.kernels in (None, choice.kernels)
 
 
 def _run_or_refuse(

@@ -1,0 +1,99 @@
+"""The commands for a GPU's owner: `check`, `doctor` and `compile`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dtypesweep.cli import files, options
+
+_FOLDER = click.Path(file_okay=False, path_type=Path)
+
+
+@click.command()
+@options.dtypes("all,extended")
+@click.option(
+    "--op",
+    "ops",
+    multiple=True,
+    metavar="OP[,OP...]",
+    help="decode, encode, embed, linear, block, rmsnorm, conv, scan, rotary, score, graph, vendor.",
+)
+@click.option(
+    "--iterations",
+    type=click.IntRange(1, 10**6),
+    metavar="N",
+    default=2,
+    help="Runs of each check, which must agree bit for bit.  [default: 2]",
+)
+@options.place
+@click.option("--dump", type=_FOLDER, help="Save each failing check there.")
+@click.option("--replay", type=_FOLDER, help="Run saved checks again.")
+@click.option("--junit", type=options.FILE, help="Also write JUnit XML.")
+@options.output
+def check(**chosen: Any) -> None:
+    """Check every operator and kernel variant against the reference."""
+    from dtypesweep.cli.reporter import Reporter
+    from dtypesweep.formats.registry import select_dtypes
+    from dtypesweep.jobs.check import suite
+    from dtypesweep.report.device_views import check_line, check_view, junit
+
+    reporter = Reporter(chosen, on_terminal="plain")
+    choice, on_row = reporter.choice(), reporter.on_row(check_line)
+    if chosen["replay"]:
+        options.refuse("to --replay", "dtypes", "ops")
+        jobs = suite.from_dump(chosen["replay"])
+    else:
+        jobs = suite.select(select_dtypes(chosen["dtypes"]), chosen["ops"], choice.kernels)
+        if not any(case.dtype for case, _ in jobs):
+            options.refuse("to these operators", "dtypes")
+    if chosen["dump"]:
+        files.try_folder("--dump", chosen["dump"])
+    report = reporter.run(
+        lambda: suite.check(jobs, choice, chosen["iterations"], chosen["dump"], on_row), len(jobs)
+    )
+    if chosen["junit"]:
+        files.write("--junit", chosen["junit"], junit(report).encode())
+    reporter.finish(check_view(report))
+
+
+@click.command()
+@options.output
+def doctor(**chosen: Any) -> None:
+    """Try each backend, and say how to cure what fails."""
+    from dtypesweep.cli.reporter import Reporter
+    from dtypesweep.jobs.doctor import doctor as examine
+    from dtypesweep.report.device_views import doctor_view
+
+    reporter = Reporter(chosen, on_terminal="plain")
+    reporter.finish(doctor_view(examine()))
+
+
+@click.command("compile")
+@click.option(
+    "--arch", multiple=True, required=True, metavar="TARGET[,...]", help="Such as gfx942 or sm_90."
+)
+@options.dtypes()
+@click.option(
+    "--scale",
+    "scales",
+    multiple=True,
+    default=["tensor", "group:128"],
+    metavar="tensor|channel|group:N",
+    help="Repeatable.  [default: tensor and group:128]",
+)
+@options.output
+def compile_kernels(**chosen: Any) -> None:
+    """Compile kernels into the cache, with no GPU, and report registers and spills."""
+    from dtypesweep.cli.reporter import Reporter
+    from dtypesweep.formats.registry import select_dtypes
+    from dtypesweep.formats.storage import Storage
+    from dtypesweep.jobs.precompile import catalogue, parse_targets, precompile
+    from dtypesweep.report.device_views import compile_view
+
+    reporter, targets = Reporter(chosen), parse_targets(chosen["arch"])
+    dtypes = select_dtypes(chosen["dtypes"])
+    storages = [Storage.of(dtype, scale) for dtype in dtypes for scale in chosen["scales"]]
+    count, advance = sum(len(catalogue(target, storages)) for target in targets), reporter.on_row()
+    report = reporter.run(lambda: precompile(targets, storages, lambda: advance(None)), count)
+    reporter.finish(compile_view(report))

@@ -1,0 +1,100 @@
+"""The `dtypesweep` command: the sweep itself, and how errors become exit codes."""
+
+import sys
+import warnings
+from typing import Any, NoReturn
+
+import click
+
+from dtypesweep.cli import options
+from dtypesweep.cli.analysis import bench, compare, list_dtypes, sensitivity
+from dtypesweep.cli.devices import check, compile_kernels, doctor
+from dtypesweep.errors import DtypesweepError, DtypesweepWarning, InputError, NoGpu
+from dtypesweep.version import __version__
+
+_BUDGET = "max_kl", "max_ppl_increase", "max_size"
+_REQUEST = *options.REQUEST, "d_model", "overrides"
+
+
+@click.group(
+    invoke_without_command=True,
+    subcommand_metavar="[COMMAND ...]",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    commands=[list_dtypes, doctor, check, compile_kernels, bench, sensitivity, compare],
+)
+@options.dtypes()
+@options.request("smoke")
+@click.option("--d-model", type=int, metavar="N", help="Width of the smoke block.  [default: 8]")
+@options.overrides
+@options.place
+@options.verify
+@click.option("--max-kl", type=float, metavar="X", help="Name the smallest dtype within this KL.")
+@click.option("--max-ppl-increase", type=float, metavar="PERCENT", help="The same, for perplexity.")
+@click.option("--max-size", metavar="SIZE", help="Name the best dtype within, say, 1.5GB.")
+@click.option("--dry-run", is_flag=True, help="Only sizes, from the checkpoint's headers.")
+@options.output
+@options.plot
+@click.version_option(__version__, message="dtypesweep %(version)s")
+@click.pass_context
+def cli(context: click.Context, /, **chosen: Any) -> None:
+    """Run Mamba with its weights stored in each dtype, and check every result.
+
+    With no command, this is the sweep: one row for each dtype.
+    """
+    if context.invoked_subcommand:
+        options.refuse(f"before `{context.invoked_subcommand}`: put options after it", *chosen)
+        return
+    from dtypesweep.cli.reporter import Reporter
+    from dtypesweep.formats.registry import select_dtypes
+    from dtypesweep.jobs.sweep import dry_run, sweep
+    from dtypesweep.jobs.workload import Request
+    from dtypesweep.report.sweep_view import row_line, sizes_view, sweep_view
+
+    count, reporter = len(select_dtypes(chosen["dtypes"])), Reporter(chosen)
+    if chosen["dry_run"]:
+        options.refuse("to --dry-run", *options.INPUT, *options.PLACE, *_BUDGET, "verify", "plot")
+        request = Request(**{name: chosen[name] for name in _REQUEST})
+        reporter.finish(sizes_view(dry_run(chosen["dtypes"], request)))
+    arguments = {k: chosen[k] for k in ("dtypes", *_REQUEST, *options.PLACE, *_BUDGET, "verify")}
+    arguments |= {"on_skip": reporter.choice().on_skip, "on_row": reporter.on_row(row_line)}
+    report = reporter.run(lambda: sweep(**arguments), count)
+    none_fits = bool(report.budget and report.results and report.recommended is None)
+    reporter.finish(sweep_view(report), ok=not none_fits)
+
+
+def _complain(kind: str, message: object) -> None:
+    text = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(message))
+    print(f"{kind}: {text}", file=sys.stderr)
+
+
+def _show_warning(message: object, *_: object, **__: object) -> None:
+    _complain("warning", message)
+
+
+def _fail(code: int, message: object) -> NoReturn:
+    _complain("Error", message)
+    sys.exit(code)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    for stream in sys.stdout, sys.stderr:
+        # A console that lacks a character must not cost the results.
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="replace")
+    try:
+        with warnings.catch_warnings(action="once", category=DtypesweepWarning):
+            warnings.showwarning = _show_warning
+            cli.main(arguments, "dtypesweep", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except (click.Abort, KeyboardInterrupt):
+        _fail(130, "interrupted")
+    except InputError as error:
+        _fail(2, error)
+    except NoGpu as error:
+        _fail(3, error)
+    except (DtypesweepError, OSError) as error:
+        _fail(1, error)
+    except MemoryError as error:
+        _fail(1, f"out of host memory: {error}")

@@ -1,0 +1,140 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from dtypesweep.errors import InputError
+
+Decorator = Callable[[Any], Any]
+FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+def _all_of(*options: Decorator) -> Decorator:
+    def decorate(command: Any) -> Any:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def choice(*names: str) -> click.Choice[str]:
+    return click.Choice(names, case_sensitive=False)
+
+
+def given(*names: str) -> list[str]:
+    """Those of the parameters that the user set, as flags."""
+    context = click.get_current_context()
+    return [
+        parameter.opts[0]
+        for parameter in context.command.params
+        if parameter.name in names
+        and context.get_parameter_source(parameter.name) is not ParameterSource.DEFAULT
+    ]
+
+
+def refuse(circumstance: str, *names: str) -> None:
+    if flags := given(*names):
+        raise InputError(f"{flags[0]} cannot apply {circumstance}")
+
+
+def _overrides(_: click.Context, __: click.Parameter, entries: tuple[str, ...]) -> Any:
+    pairs = [entry.rpartition("=") for entry in entries]
+    for entry, (pattern, _equals, _dtype) in zip(entries, pairs, strict=True):
+        if not pattern.strip():
+            raise InputError(f"--set takes GLOB=DTYPE, such as '*.dt_proj=float32', not {entry!r}")
+    return [(pattern.strip(), dtype) for pattern, _, dtype in pairs]
+
+
+def dtypes(default: str = "all") -> Decorator:
+    return click.option(
+        "--dtype",
+        "-dtype",
+        "dtypes",
+        multiple=True,
+        default=[default],
+        metavar="NAME[,NAME...]",
+        help=f"Dtypes, `all` (the 34) or `extended`. Repeatable.  [default: {default}]",
+    )
+
+
+PLACE = "backend", "device", "kernels", "require_gpu"
+place = _all_of(
+    click.option(
+        "--backend",
+        type=choice("auto", "rocm", "cuda", "cpu"),
+        default="auto",
+        help="auto takes the first that is available.",
+    ),
+    click.option("--device", type=int, metavar="N", help="[default: the first discrete GPU]"),
+    click.option(
+        "--kernels",
+        type=choice("portable", "matrix"),
+        help="Linear kernels.  [default: matrix on NVIDIA, portable on AMD]",
+    ),
+    click.option("--require-gpu", is_flag=True, help="With no GPU, exit 3 rather than SKIP."),
+)
+
+INPUT = "seq_len", "batch", "text", "tokenizer", "max_tokens"
+REQUEST = *INPUT, "model", "revision", "seed", "scale", "fit"
+
+
+def request(model: str | None) -> Decorator:
+    default: dict[str, Any] = {"default": model} if model else {"required": True}
+    return _all_of(
+        click.option(
+            "--model",
+            metavar="MODEL",
+            show_default=True,
+            help="smoke, a preset such as mamba-130m (random weights), a path or a hub id.",
+            **default,
+        ),
+        click.option("--revision", metavar="REV", help="Of a hub id."),
+        click.option("--text", metavar="FILE", help="Text to score; - is standard input."),
+        click.option("--tokenizer", metavar="PATH|HUB_ID", help="[default: the model's]"),
+        click.option("--max-tokens", type=int, metavar="N", help="Score only the first N tokens."),
+        click.option("--seq-len", type=int, metavar="N", help="Window.  [default: 128; smoke: 3]"),
+        click.option("--batch", type=int, metavar="N", help="Windows in one forward pass."),
+        click.option("--seed", type=int, metavar="N", help="Draws weights and inputs."),
+        click.option(
+            "--scale",
+            metavar="tensor|channel|group:N",
+            help="What shares a scale.  [default: group:128; smoke: tensor]",
+        ),
+        click.option(
+            "--fit",
+            type=choice("absmax", "mse"),
+            default="absmax",
+            help="mse searches for the scales with the least squared error.",
+        ),
+    )
+
+
+overrides = click.option(
+    "--set",
+    "overrides",
+    multiple=True,
+    metavar="GLOB=DTYPE",
+    callback=_overrides,
+    help="Hold matching matrices in another dtype. Repeatable; the last match wins.",
+)
+verify = click.option(
+    "--verify",
+    type=choice("sample", "full", "off"),
+    default="sample",
+    help="How much to compare with the float64 reference.  [default: sample]",
+)
+output = _all_of(
+    click.option(
+        "--format",
+        "style",
+        type=choice("table", "plain", "json", "csv", "markdown"),
+        help="[default: table on a terminal, plain in a pipe]",
+    ),
+    click.option("--output", type=FILE, help="Write there; the extension picks the format."),
+)
+plot = click.option("--plot", type=FILE, metavar="FILE.png|svg", help="Draw the results.")

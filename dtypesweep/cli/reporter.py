@@ -1,0 +1,163 @@
+"""One command's output: SKIP lines, progress, rows as they finish, the report and the exit code."""
+
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar, cast
+
+from dtypesweep.backends.select import Choice, Skip
+from dtypesweep.cli import files
+from dtypesweep.cli.options import PLACE
+from dtypesweep.errors import InputError
+from dtypesweep.jobs.records import Interrupted, Outcome
+from dtypesweep.report import render
+from dtypesweep.report.view import View
+
+Result = TypeVar("Result", bound=Outcome)
+
+_EXTENSIONS = {".json": "json", ".csv": "csv", ".md": "markdown", ".markdown": "markdown"}
+_EXTENSIONS |= {".txt": "plain", ".log": "plain", "": "plain"}
+_INTERRUPTED = 130
+
+
+def _refuse_overwriting(written: dict[str, Path], options: dict[str, Any]) -> None:
+    read = {f"--{name}": options.get(name) for name in ("text", "tokenizer", "model")}
+    read |= {f"report {name}": options.get(name) for name in ("a", "b")}
+    taken = {os.path.realpath(path): option for option, path in read.items() if path}
+    for option, path in written.items():
+        if (other := taken.setdefault(os.path.realpath(path), option)) != option:
+            raise InputError(f"{option} would overwrite {path}, which is also {other}")
+
+
+class Reporter:
+    """`on_terminal` is the format for a terminal when none is asked for."""
+
+    def __init__(self, options: dict[str, Any], on_terminal: str = "table") -> None:
+        self._options = options
+        self._output: Path | None = options.get("output")
+        self._plot: Path | None = options.get("plot")
+        self._style: str = options.get("style") or self._default_style(on_terminal)
+        self._lines_shown = 0
+        self._skip_line = ""
+        self._bar: Any = None
+        self._advance: Callable[[], None] = lambda: None
+        if self._plot and self._plot.suffix.lower() not in (".png", ".svg"):
+            raise InputError(f"--plot {self._plot}: the name must end in .png or .svg")
+        if self._plot and not importlib.util.find_spec("matplotlib"):
+            raise InputError("--plot needs matplotlib: install the `plot` extra")
+        written = {f"--{k}": options[k] for k in ("output", "plot", "junit") if options.get(k)}
+        _refuse_overwriting(written, options)
+        for option, path in written.items():
+            files.try_file(option, path)
+
+    def _default_style(self, on_terminal: str) -> str:
+        if self._output is None:
+            return on_terminal if sys.stdout.isatty() else "plain"
+        if (extension := self._output.suffix.lower()) not in _EXTENSIONS:
+            raise InputError(f"--output: {extension} names no format; add --format")
+        return _EXTENSIONS[extension]
+
+    @property
+    def _for_machines(self) -> bool:
+        return self._style in ("json", "csv")
+
+    def choice(self) -> Choice:
+        place = {name: self._options[name] for name in PLACE}
+        return Choice(**place, on_skip=self._on_skip)
+
+    def _on_skip(self, skip: Skip) -> None:
+        # With `auto` only the native backend's absence is news.
+        if skip.backend in ("rocm", self._options["backend"]) and not self._options["require_gpu"]:
+            self._skip_line = render.printable(str(skip))
+            self._say(self._skip_line, to_stderr=self._for_machines)
+
+    def _say(self, line: str, to_stderr: bool = False) -> None:
+        """With the progress bar out of the way."""
+        if self._bar:
+            self._bar.stop()
+        print(line, file=sys.stderr if to_stderr else sys.stdout, flush=True)
+        if self._bar:
+            self._bar.start()
+
+    def on_row(self, line: Callable[[Any], str] | None = None) -> Callable[[Any], None]:
+        """Plain lines are printed as their rows finish."""
+
+        def finished(row: Any) -> None:
+            if line and self._style == "plain" and self._output is None:
+                self._say(render.printable(line(row)))
+                self._lines_shown += 1
+            self._advance()
+
+        return finished
+
+    @contextmanager
+    def _progress(self, total: int) -> Iterator[None]:
+        if not (total and sys.stderr.isatty()):
+            yield
+            return
+        from rich import progress
+        from rich.console import Console
+
+        columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
+        console = Console(stderr=True)
+        with progress.Progress(*columns, console=console, transient=True) as bar:
+            task = bar.add_task("", total=total)
+            self._bar, self._advance = bar, lambda: bar.advance(task)
+            try:
+                yield
+            finally:
+                self._bar = None
+
+    def run(self, job: Callable[[], Result], rows: int = 0) -> Result:
+        """After Ctrl-C, returns what had finished."""
+        try:
+            with self._progress(rows):
+                return job()
+        except Interrupted as interrupt:
+            return cast(Result, interrupt.report)
+
+    def _text(self, view: View) -> str:
+        if self._style == "table":
+            return render.as_table(view, styled=self._output is None and sys.stdout.isatty())
+        if self._style == "plain":
+            return render.as_plain(view, self._lines_shown)
+        formats = {"json": render.as_json, "csv": render.as_csv, "markdown": render.as_markdown}
+        return formats[self._style](view)
+
+    def _write_report(self, view: View) -> None:
+        text = self._text(view)
+        if self._output is None:
+            print("\n" * (self._style == "markdown" and bool(self._skip_line and text)), end="")
+            print(text, end="", flush=True)
+            return
+        if self._skip_line and not self._for_machines:
+            text = self._skip_line + "\n" * (1 + (self._style == "markdown")) + text
+        try:
+            files.write("--output", self._output, text.encode())
+        except InputError:
+            print(text, end="", flush=True)  # so that the results are not lost
+            raise
+        for line in view.closing:
+            print(render.printable(line), file=sys.stderr)
+
+    def _write_plot(self, path: Path, outcome: Outcome) -> None:
+        from dtypesweep.report.plots import picture
+
+        if content := picture(outcome, path.suffix[1:].lower()):
+            files.write("--plot", path, content)
+        else:
+            print(f"warning: nothing to plot, so {path} was not written", file=sys.stderr)
+
+    def finish(self, view: View, ok: bool = True) -> NoReturn:
+        outcome = view.outcome
+        self._write_report(view)
+        if self._plot:
+            self._write_plot(self._plot, outcome)
+        if outcome.error and self._for_machines and self._output is None:
+            print(f"Error: {render.printable(outcome.error)}", file=sys.stderr)
+        if not outcome.complete and not outcome.error:
+            sys.exit(_INTERRUPTED)
+        sys.exit(0 if ok and outcome.ok else 1)

@@ -1,0 +1,1 @@
+"""Records to tables, lines, JSON, CSV, Markdown, JUnit and plots."""

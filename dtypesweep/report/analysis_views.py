@@ -1,0 +1,143 @@
+"""`bench`, `sensitivity` and `compare`."""
+
+from dataclasses import replace
+from typing import Any
+
+from dtypesweep.jobs.bench import BenchReport, BenchRow
+from dtypesweep.jobs.compare import TOLERANCE, CompareReport, Comparison
+from dtypesweep.jobs.sensitivity import PartRow, SensitivityReport
+from dtypesweep.report.sweep_view import describe_settings, split_tables, weights_note
+from dtypesweep.report.view import (
+    ABSENT,
+    VERDICT,
+    Column,
+    Table,
+    View,
+    ending,
+    figure,
+    label,
+    pairs,
+    problems,
+    size,
+    verdict,
+    where,
+    with_error,
+)
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ABSENT
+    factor, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    return f"{seconds * factor:.4g} {unit}"
+
+
+def bench_line(row: BenchRow) -> str:
+    words = pairs(row, phase="s", tokens="d", seconds=".4g", spread=".3f", tokens_per_second=".5g")
+    words += pairs(row, gb_per_second=".4g", bandwidth_share=".3f", tflops=".4g")
+    return " ".join([f"{row.dtype:<10}", *words, *pairs(row, kernel_error=".2g"), verdict(row)])
+
+
+def bench_title(report: BenchReport) -> str:
+    subject = describe_settings(report) if "scale" in report.settings else report.source
+    kernels = "" if report.backend == "cpu" else f", {report.kernels} kernels"
+    return f"{subject}, on {where(report)}{kernels}"
+
+
+def bench_view(report: BenchReport) -> View:
+    if report.backend is None:
+        return View("bench", report, BenchRow, [], [], notes=ending(report), closing=ending(report))
+    columns = [
+        label("dtype", "dtype"),
+        label("phase", "phase"),
+        figure("tokens", "tokens", "d"),
+        Column("median", lambda row: _duration(row.seconds)),
+        figure("spread", "spread", ".0%"),
+        figure("tokens/s", "tokens_per_second", ",.0f", optional=True),
+        figure("GB/s", "gb_per_second", ",.1f"),
+        figure("of peak", "bandwidth_share", ".0%"),
+        figure("TFLOP/s", "tflops", ".3g", optional=True),
+        VERDICT,
+    ]
+    if peak := report.bandwidth_gb_per_second:
+        facts = [f"Peak: this device read {peak:,.1f} GB/s in this run.", *weights_note(report)]
+    else:
+        facts = ["This device keeps no time, so results were verified but not timed."]
+    facts = (facts if report.results else []) + ending(report)
+    tables, title = split_tables(columns, report.results), bench_title(report)
+    lines, notes = [*map(bench_line, report.results)], problems(report, "dtype") + facts
+    return View("bench", report, BenchRow, tables, lines, title, notes, [title, *facts])
+
+
+def _position_column(index: int, first: int, last: int) -> Column:
+    def cell(row: PartRow) -> str:
+        return f"{row.by_position[index].kl:.1e}"
+
+    return Column(f"{first}-{last}", cell, optional=True)
+
+
+def _part_line(row: PartRow) -> str:
+    words = pairs(row, bytes_saved="d", kl=".4g", kl_stderr=".2g", kl_per_megabyte=".4g")
+    words += pairs(row, perplexity=".6g", top1=".4f")
+    stretches = ",".join(f"{s.first}-{s.last}:{s.kl:.3g}" for s in row.by_position)
+    words += [f"kl_by_position={stretches}"] if stretches else []
+    return " ".join([f"{row.part.replace(' ', '_'):<12}", *words, verdict(row)])
+
+
+def sensitivity_title(report: SensitivityReport) -> str:
+    return f"{report.settings['dtype']}, one part at a time: {describe_settings(report)}"
+
+
+def sensitivity_view(report: SensitivityReport) -> View:
+    rows, part = report.results, label("part", "part")
+    columns = [
+        part,
+        Column("saves", lambda row: size(row.bytes_saved)),
+        Column("KL", lambda row: with_error(row.kl, row.kl_stderr, 3)),
+        figure("KL/MB saved", "kl_per_megabyte", ".3g"),
+        figure("perplexity", "perplexity", ".5g", optional=True),
+        figure("top-1", "top1", ".3f", optional=True),
+        VERDICT,
+    ]
+    measured = [row for row in rows if row.by_position]
+    stretches = measured[0].by_position if measured else []
+    positions = [_position_column(i, s.first, s.last) for i, s in enumerate(stretches)]
+    # On a narrow terminal the middle stretches go, and the first and last stay.
+    positions[-1:] = [replace(column, optional=False) for column in positions[-1:]]
+    tables = [
+        Table(columns, rows),
+        Table([part, *positions], measured, "KL by position in the window:"),
+    ]
+    facts = weights_note(report)
+    if report.master_perplexity:
+        facts.append(f"Master perplexity: {report.master_perplexity:.6g}")
+    title = f"{sensitivity_title(report)}, on {where(report)}" if report.backend else ""
+    facts = (facts if title else []) + ending(report)
+    notes, closing = problems(report, "part") + facts, [*filter(None, [title]), *facts]
+    lines = [*map(_part_line, rows)]
+    return View("sensitivity", report, PartRow, tables, lines, title, notes, closing)
+
+
+def _side(letter: str, side: dict[str, Any]) -> str:
+    device: dict[str, Any] = side["device"] if isinstance(side["device"], dict) else {}
+    versions: dict[str, Any] = side["versions"] if isinstance(side["versions"], dict) else {}
+    listed = ", ".join(f"{name} {version}" for name, version in versions.items())
+    return f"{letter}: {side['backend']}, {device.get('name')} ({listed})"
+
+
+def compare_view(report: CompareReport) -> View:
+    rows = report.results
+    columns = [
+        label("dtype", "dtype"),
+        VERDICT,
+        figure("of tolerance", "share_of_tolerance", ".1%"),
+        label("difference", "message"),
+    ]
+    same = sum(row.status == "same" for row in rows)
+    closing = [_side(*each) for each in zip("AB", report.sides, strict=True)]
+    closing.append(f"{same} of {len(rows)} dtypes agree, to {TOLERANCE:g} of the output's norm")
+    lines = [
+        " ".join([f"{row.dtype:<10}", *pairs(row, share_of_tolerance=".3g"), verdict(row)])
+        for row in rows
+    ]
+    return View("compare", report, Comparison, [Table(columns, rows)], lines, "", closing, closing)

@@ -1,0 +1,177 @@
+"""Pictures of a sweep, a benchmark or a sensitivity ranking. Each label has a line to itself."""
+
+import io
+import math
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from dtypesweep.jobs.bench import BenchReport
+from dtypesweep.jobs.records import Outcome, Report, Row
+from dtypesweep.jobs.sensitivity import ALL_MATRICES, SensitivityReport
+from dtypesweep.report.analysis_views import bench_title, sensitivity_title
+from dtypesweep.report.render import printable
+from dtypesweep.report.sweep_view import describe_settings
+from dtypesweep.report.view import size
+
+_BLUE, _GREY, _ORANGE = "#1f5fa8", "#8a8f98", "#d9730d"
+_LINE_INCHES = 0.2
+_MOST_CURVES = 8
+_STYLE: dict[Any, Any] = {
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#e6e6e6",
+    "text.parse_math": False,
+    "axes.formatter.use_mathtext": False,
+    "svg.hashsalt": "dtypesweep",
+}
+
+
+def _figure(title: str, outcome: Outcome, lines: int) -> Figure:
+    figure = Figure(figsize=(9, max(4.5, 1.6 + _LINE_INCHES * lines)), layout="constrained")
+    title += ", random weights" if outcome.settings.get("random_weights") else ""
+    figure.suptitle(textwrap.fill(printable(title), 110), fontsize=10)
+    return figure
+
+
+def _log_axis(axes: Axes, which: str, base: int = 10) -> None:
+    getattr(axes, f"set_{which}scale")("log", base=base)
+    axis = getattr(axes, f"{which}axis")
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter("")
+
+
+def _usable(row: Any, value: float | None) -> bool:
+    return row.status in ("pass", "unverified") and value is not None and math.isfinite(value)
+
+
+def _apart(heights: Sequence[float], gap: float) -> list[float]:
+    """Falling heights within 0 to 1, moved as little as keeps them `gap` apart."""
+    placed = list(heights)
+    for i in range(1, len(placed)):
+        placed[i] = min(placed[i], placed[i - 1] - gap)
+    for i in reversed(range(len(placed))):
+        placed[i] = max(placed[i], placed[i + 1] + gap if i + 1 < len(placed) else 0.01)
+    return placed
+
+
+def _sweep(report: Report) -> Figure | None:
+    by_kl = any(row.kl is not None for row in report.results)
+
+    def loss(row: Row) -> float:
+        value = row.kl if by_kl else row.format_error
+        return math.nan if value is None else value
+
+    rows = [row for row in report.results if _usable(row, loss(row))]
+    if not rows:
+        return None
+    # Below this a loss is float32's own rounding, and dtypes of one size share a point.
+    floor = 1e-9 if by_kl else 1e-6
+    points: dict[tuple[float, float], list[Row]] = {}
+    for row in sorted(rows, key=lambda row: (-max(loss(row), floor), row.bits_per_weight)):
+        points.setdefault((row.bits_per_weight, max(loss(row), floor)), []).append(row)
+    figure = _figure(f"Quality against size: {describe_settings(report)}", report, len(points))
+    axes = figure.subplots()
+    _log_axis(axes, "x", 2)
+    _log_axis(axes, "y")
+    measure = "KL from the master, nats" if by_kl else "format error"
+    axes.set(xlabel="bits a weight, with scales", ylabel=f"{measure} (floored at {floor:g})")
+    axes.grid()
+    unbeaten = sorted(point for point, same in points.items() if any(r.pareto for r in same))
+    if unbeaten:
+        axes.plot(*zip(*unbeaten, strict=True), color=_BLUE, lw=1, label="unbeaten in size and KL")
+        axes.legend(loc="lower left", frameon=False)
+    for point, same in points.items():
+        marker = "D" if same[0].extended else "o"
+        axes.plot(*point, marker, color=_BLUE if point in unbeaten else _GREY, ms=5)
+    low, high = map(math.log, axes.get_ylim())
+    heights = [(math.log(y) - low) / (high - low) for _, y in points]
+    gap = min(0.04, 0.97 / len(points))
+    for (point, same), height in zip(points.items(), _apart(heights, gap), strict=True):
+        names = ", ".join(row.dtype + " (extended)" * row.extended for row in same)
+        chosen = any(row.dtype == report.recommended for row in same)
+        axes.annotate(
+            names + " ← recommended" * chosen,
+            point,
+            (1.04, height),
+            textcoords="axes fraction",
+            va="center",
+            color=_ORANGE if chosen else _BLUE if point in unbeaten else "#444444",
+            arrowprops={"arrowstyle": "-", "color": "#cfd3d9", "lw": 0.6, "relpos": (0, 0.5)},
+            zorder=1,
+        )
+    return figure
+
+
+def _bars(axes: Axes, names: list[str], values: list[float], texts: list[str]) -> None:
+    axes.bar_label(axes.barh(names, values, color=_BLUE), texts, padding=3, fontsize=8)
+    axes.set_ylim(len(names) - 0.4, -0.6)
+    axes.margins(x=0.45)
+    axes.grid(axis="x")
+
+
+def _bench(report: BenchReport) -> Figure | None:
+    timed = [row for row in report.results if row.seconds]
+    if not timed:
+        return None
+    names = list(dict.fromkeys(row.dtype for row in sorted(timed, key=lambda row: row.bits)))
+    phases = list(dict.fromkeys((row.phase, row.tokens) for row in timed))
+    figure = _figure(bench_title(report), report, len(names))
+    panels = figure.subplots(1, len(phases), sharey=True, squeeze=False)[0]
+    for axes, (phase, tokens) in zip(panels, phases, strict=True):
+        times = {r.dtype: r.seconds or 0 for r in timed if (r.phase, r.tokens) == (phase, tokens)}
+        factor, unit = (1e6, "µs") if min(times.values()) < 1e-3 else (1e3, "ms")
+        values = [times.get(name, 0) * factor for name in names]
+        _bars(axes, names, values, [f"{value:.4g}" if value else "" for value in values])
+        axes.set(title=f"{phase}, {tokens} token{'s' * (tokens != 1)}", xlabel=f"median, {unit}")
+        axes.locator_params("x", nbins=4)
+    return figure
+
+
+def _sensitivity(report: SensitivityReport) -> Figure | None:
+    rows = [row for row in report.results if _usable(row, row.kl)]
+    if not rows:
+        return None
+    figure = _figure(sensitivity_title(report), report, len(rows))
+    ranking, growth = figure.subplots(1, 2)
+    texts = [f"{row.kl:.2g}; saves {size(row.bytes_saved)}" for row in rows]
+    _bars(ranking, [row.part for row in rows], [row.kl or 0 for row in rows], texts)
+    ranking.set_xlim(0, 2.1 * max(row.kl or 0 for row in rows) or 1)
+    ranking.locator_params("x", nbins=4)
+    ranking.set(title="Worst KL for each byte saved first", xlabel="KL, nats")
+    for row in sorted(rows, key=lambda row: -(row.kl or 0))[:_MOST_CURVES]:
+        ends = [stretch.last + 1 for stretch in row.by_position]
+        colour = "black" if row.part == ALL_MATRICES else None
+        kls = [max(stretch.kl, 1e-12) for stretch in row.by_position]
+        growth.plot(ends, kls, "o-", ms=3, label=row.part, color=colour)
+    _log_axis(growth, "x", 2)
+    _log_axis(growth, "y")
+    growth.set(title="KL by position", xlabel="tokens into the window", ylabel="KL, nats")
+    growth.grid()
+    growth.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    return figure
+
+
+def draw(outcome: Outcome) -> Figure | None:
+    """None when no row has a figure to show."""
+    with rc_context(_STYLE):
+        if isinstance(outcome, BenchReport):
+            return _bench(outcome)
+        if isinstance(outcome, SensitivityReport):
+            return _sensitivity(outcome)
+        return _sweep(outcome) if isinstance(outcome, Report) else None
+
+
+def picture(outcome: Outcome, kind: str) -> bytes | None:
+    if (figure := draw(outcome)) is None:
+        return None
+    content = io.BytesIO()
+    with rc_context(_STYLE):
+        figure.savefig(content, format=kind, dpi=130, metadata={"Date": None})
+    return content.getvalue()

@@ -1,0 +1,207 @@
+"""The sweep, its dry run and the list of dtypes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from dtypesweep.formats.registry import EXTENDED, STANDARD
+from dtypesweep.jobs.records import Outcome, Report, Row
+from dtypesweep.jobs.sweep import Size, Sizes
+from dtypesweep.report.view import (
+    VERDICT,
+    Column,
+    Table,
+    View,
+    ending,
+    figure,
+    label,
+    pairs,
+    problems,
+    size,
+    verdict,
+    where,
+    with_error,
+)
+
+_EXTENDED_TITLE = "Extended formats, which are not among the 34:"
+_RANDOM_WEIGHTS = "The weights are seeded and random, in a published model's shapes."
+_BITS_PER_WEIGHT = figure("bits/ weight", "bits_per_weight", ".2f", optional=True)
+_MODEL_SIZE = Column("model size", lambda row: size(row.model_bytes))
+
+
+def split_tables(columns: list[Column], rows: list[Any]) -> list[Table]:
+    return [
+        Table(columns, [row for row in rows if not row.extended]),
+        Table(columns, [row for row in rows if row.extended], _EXTENDED_TITLE),
+    ]
+
+
+def row_line(row: Row) -> str:
+    words = [f"{row.dtype:<10}"]
+    if row.shape:
+        words.append("shape=[{} {} {}]".format(*row.shape))
+    words += pairs(row, checksum=".8g", bits="d", format_error=".3g", kernel_error=".3g")
+    words += pairs(row, weight_bytes="d", perplexity=".6g", perplexity_stderr=".2g")
+    words += pairs(row, kl=".6g", kl_stderr=".2g", top1=".4f")
+    return " ".join([*words, verdict(row)])
+
+
+def summary_line(outcome: Outcome, rows: list[Any]) -> str:
+    extended, settings = sum(row.extended for row in rows), outcome.settings
+    parts = [f"Mamba dtypes={len(rows) - extended}"]
+    parts += [f"extended formats={extended}"] if extended else []
+    parts += ["activations=float32", "parameters=native dtype", f"backend={outcome.backend}"]
+    parts += [f"model={outcome.source}", f"scale={settings['scale']}"]
+    parts += [f"fit={settings['fit']}"] if settings["fit"] != "absmax" else []
+    parts += [f"held matrices={len(settings['set'])}"] if settings["set"] else []
+    parts += ["weights=random"] if settings["random_weights"] else []
+    if outcome.backend not in (None, "cpu") and outcome.device:
+        parts.append(f"device={outcome.device['name']}")
+    return "; ".join(parts)
+
+
+def describe_settings(outcome: Outcome) -> str:
+    settings = outcome.settings
+    parts = [str(outcome.source), f"scale {settings['scale']}"]
+    parts += [f"fit {settings['fit']}"] if settings["fit"] != "absmax" else []
+    parts += [f"{len(settings['set'])} matrices held by --set"] if settings.get("set") else []
+    if "windows" in settings:
+        kind = "" if settings["text"] or settings["model"] == "smoke" else "random "
+        parts.append(f"{settings['windows']} × {settings['seq_len']} {kind}tokens")
+    return ", ".join(parts)
+
+
+def weights_note(outcome: Outcome) -> list[str]:
+    return [_RANDOM_WEIGHTS] if outcome.settings.get("random_weights") else []
+
+
+def _coverage(report: Report) -> list[str]:
+    checked = next((row.verified for row in report.results if row.verified), None)
+    if report.settings["verify"] == "off":
+        return ["Verified: nothing (--verify off)."]
+    if checked is None or report.settings["model"] == "smoke":
+        return []
+    rows = f"up to {checked.matrix_rows} rows" if checked.matrix_rows else "all rows"
+    return [
+        f"Verified: {checked.layers} of {checked.of_layers} layers, the embedding and the head; "
+        f"{checked.tokens} of {checked.of_tokens} tokens; {rows} of each matrix."
+    ]
+
+
+def _decision(report: Report) -> list[str]:
+    if not (report.budget and report.complete):
+        return []
+    best = next((row for row in report.results if row.dtype == report.recommended), None)
+    if best is None:
+        return ["Recommended: none. No passing dtype is within the budget."]
+    return [f"Recommended: {best.dtype} ({size(best.model_bytes)}, KL {best.kl:.3g})"]
+
+
+def _columns(report: Report) -> list[Column]:
+    name = Column("dtype", lambda row: row.dtype + (" *" if row.pareto else ""), numeric=False)
+    kernel_error = figure("kernel error", "kernel_error", ".1e")
+    if report.settings["text"]:
+        return [
+            name,
+            _MODEL_SIZE,
+            Column("perplexity", lambda r: with_error(r.perplexity, r.perplexity_stderr, 4)),
+            Column("KL", lambda row: with_error(row.kl, row.kl_stderr, 3)),
+            figure("top-1", "top1", ".3f", optional=True),
+            _BITS_PER_WEIGHT,
+            figure("checksum", "checksum", ".8g", optional=True),
+            figure("format error", "format_error", ".1e", optional=True),
+            kernel_error,
+            VERDICT,
+        ]
+    return [
+        name,
+        figure("bits", "bits", "d"),
+        Column("weight size", lambda row: size(row.weight_bytes)),
+        figure("checksum", "checksum", ".8g"),
+        figure("format error", "format_error", ".2e"),
+        *([] if report.settings["model"] == "smoke" else [figure("KL", "kl", ".2e", True)]),
+        kernel_error,
+        VERDICT,
+    ]
+
+
+def sweep_view(report: Report) -> View:
+    if report.backend is None:
+        return View("sweep", report, Row, [], [], notes=ending(report), closing=ending(report))
+    rows, facts, legend = report.results, _coverage(report), []
+    if report.master_perplexity:
+        facts.append(f"Master perplexity: {report.master_perplexity:.6g}")
+    frontier = sorted((row for row in rows if row.pareto), key=lambda row: row.model_bytes)
+    if frontier:
+        legend = ["* No other row is better in both size and KL. ± is one standard error."]
+    unbeaten = [f"Unbeaten in size and KL: {', '.join(row.dtype for row in frontier)}"]
+    last = _decision(report) + ending(report)
+    return View(
+        "sweep",
+        report,
+        Row,
+        split_tables(_columns(report), rows),
+        [row_line(row) for row in rows],
+        heading=f"{describe_settings(report)}, on {where(report)}",
+        notes=legend + weights_note(report) + facts + problems(report, "dtype") + last,
+        closing=[summary_line(report, rows), *facts, *(unbeaten if frontier else []), *last],
+    )
+
+
+def sizes_view(sizes: Sizes) -> View:
+    columns = [
+        label("dtype", "dtype"),
+        figure("bits", "bits", "d"),
+        _BITS_PER_WEIGHT,
+        Column("weight size", lambda row: size(row.weight_bytes)),
+        _MODEL_SIZE,
+    ]
+    styles = {"bits": "d", "bits_per_weight": ".4g", "weight_bytes": "d", "model_bytes": "d"}
+    summary = f"{describe_settings(sizes)}: {sizes.parameters:,} parameters; nothing was run"
+    return View(
+        "sweep",
+        sizes,
+        Size,
+        split_tables(columns, sizes.sizes),
+        [" ".join([f"{row.dtype:<10}", *pairs(row, **styles)]) for row in sizes.sizes],
+        heading=summary,
+        closing=[summary],
+        records=sizes.sizes,
+    )
+
+
+@dataclass(frozen=True)
+class Listed:
+    dtype: str
+    bits: int
+    extended: bool
+    code: str
+    scaling: str
+    aliases: tuple[str, ...]
+
+
+def list_view() -> View:
+    rows = []
+    for dtype in STANDARD + EXTENDED:
+        family = dtype.family
+        scaling = (
+            "scale, offset" if family.has_offset else "scale" if family.scale_bytes else "none"
+        )
+        scaling = f"2^n for {family.block}" if family.block else scaling
+        facts = dtype.name, dtype.bits, dtype.extended, family.description, scaling, dtype.aliases
+        rows.append(Listed(*facts))
+    columns = [
+        label("dtype", "dtype"),
+        figure("bits", "bits", "d"),
+        label("code", "code"),
+        label("scaling", "scaling"),
+        Column("aliases", lambda row: " ".join(row.aliases), numeric=False),
+    ]
+    lines = [
+        f"{row.dtype:<12} bits={row.bits} set={'extended' if row.extended else 'all'} "
+        f"aliases={','.join(row.aliases)} ({row.code}; scaling: {row.scaling})"
+        for row in rows
+    ]
+    outcome = Outcome(complete=True, results=rows)
+    return View(
+        "list", outcome, Listed, split_tables(columns, rows), lines, "The 34 storage dtypes"
+    )

@@ -1,0 +1,98 @@
+"""How an outcome looks to a person, whatever the format."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from dtypesweep.jobs.records import Outcome
+
+ABSENT = "-"
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    cell: Callable[[Any], str]
+    numeric: bool = True
+    # Left out of a table, last first, when the terminal is too narrow for them all.
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: list[Column]
+    rows: list[Any]
+    title: str = ""
+
+
+@dataclass(frozen=True)
+class View:
+    """Tables have `heading` above and `notes` below. Plain text is `lines`, then `closing`."""
+
+    command: str
+    outcome: Outcome
+    record_type: type
+    tables: list[Table]
+    lines: list[str]
+    heading: str = ""
+    notes: list[str] = field(default_factory=list)
+    closing: list[str] = field(default_factory=list)
+    # The records of the CSV, if they are not the outcome's results.
+    records: list[Any] | None = None
+
+
+def number(value: float | None, style: str) -> str:
+    return ABSENT if value is None else format(value, style)
+
+
+def figure(title: str, name: str, style: str, optional: bool = False) -> Column:
+    return Column(title, lambda row: number(getattr(row, name), style), optional=optional)
+
+
+def label(title: str, name: str, optional: bool = False) -> Column:
+    return Column(title, lambda row: getattr(row, name) or ABSENT, False, optional)
+
+
+VERDICT = Column("verdict", lambda row: row.status.upper(), numeric=False)
+
+
+def with_error(value: float | None, stderr: float | None, digits: int) -> str:
+    text = number(value, f"#.{digits}g").removesuffix(".")
+    return text if stderr is None else f"{text} ±{stderr:.2g}"
+
+
+def size(count: int) -> str:
+    """In powers of 1000."""
+    power = min(int(math.log10(abs(count) or 1)) // 3, 4)
+    return f"{count / 1000**power:.4g} {' kMGT'[power].strip()}B"
+
+
+def pairs(row: object, **styles: str) -> list[str]:
+    """`name=value` for each field that has a value."""
+    values = {name: getattr(row, name) for name in styles}
+    return [f"{k}={v:{styles[k]}}" for k, v in values.items() if v is not None]
+
+
+def verdict(row: Any) -> str:
+    return str(row.status.upper()) + (f" ({row.message})" if row.message else "")
+
+
+def where(outcome: Outcome) -> str:
+    device = outcome.device or {}
+    return f"{outcome.backend}: {device.get('name')} ({device.get('target')})"
+
+
+def problems(outcome: Outcome, name: str) -> list[str]:
+    """Why rows failed. Rows that failed for one reason share a line."""
+    names: dict[str, list[str]] = {}
+    for row in outcome.results:
+        if row.message:
+            names.setdefault(row.message, []).append(getattr(row, name))
+    return [f"{', '.join(dict.fromkeys(rows))}: {message}" for message, rows in names.items()]
+
+
+def ending(outcome: Outcome) -> list[str]:
+    if outcome.error:
+        return [f"ERROR: {outcome.error}"]
+    return [] if outcome.complete else ["INCOMPLETE: interrupted"]
