@@ -2,14 +2,16 @@
 
 A weight's value is `level(code) × scale + offset`. The scale and offset follow from the range
 `low … high` of the weight's group. Codes are unsigned integers of the family's width.
+
+ml_dtypes has the small floats too, and the tests compare with it, but importing it takes longer
+than the whole default sweep.
 """
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 
 from dtypesweep.arrays import Array
@@ -103,25 +105,21 @@ class Family(ABC):
 
 @dataclass(frozen=True)
 class Plain(Family):
-    """A float or complex type of NumPy or ml_dtypes, with no scale."""
+    """A float or complex type of NumPy, with no scale."""
 
     type_name: str
     scale_bytes = 0
 
-    @cached_property
-    def _type(self) -> np.dtype[Any]:
-        return np.dtype(getattr(ml_dtypes, self.type_name, self.type_name))
-
     def __post_init__(self) -> None:
-        object.__setattr__(self, "bits", self._type.itemsize * 8)
+        object.__setattr__(self, "bits", np.dtype(self.type_name).itemsize * 8)
 
     @property
     def limit(self) -> float:
-        return float(ml_dtypes.finfo(self._type).max)
+        return float(np.finfo(self.type_name).max)
 
     @property
     def level_bits(self) -> int:
-        return min(int(ml_dtypes.finfo(self._type).nmant) + 1, 24)
+        return min(int(np.finfo(self.type_name).nmant) + 1, 24)
 
     @property
     def device_type(self) -> str:
@@ -129,64 +127,96 @@ class Plain(Family):
 
     @property
     def description(self) -> str:
-        return "real part" if self._type.kind == "c" else "float"
+        return "real part" if np.dtype(self.type_name).kind == "c" else "float"
 
     def codes(self, weights: Array, low: Array, high: Array) -> Array:
-        return weights.astype(self._type).view(self.code_type)
+        return weights.astype(self.type_name).view(self.code_type)
 
     def levels(self, codes: Array) -> Array:
         with np.errstate(over="ignore", invalid="ignore"):
-            return codes.view(self._type).real.astype(np.float32)
+            return codes.view(self.type_name).real.astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Bfloat16(Family):
+    """The upper half of a float32, with no scale."""
+
+    bits = 16
+    scale_bytes = 0
+    level_bits = 8
+    limit = (2 - 2.0**-7) * 2.0**127
+    device_type = "Bfloat16"
+    description = "float"
+
+    def codes(self, weights: Array, low: Array, high: Array) -> Array:
+        bits = weights.view(np.uint32)
+        return ((bits + (bits >> 16 & 1) + 0x7FFF) >> 16).astype(np.uint16)
+
+    def levels(self, codes: Array) -> Array:
+        bits: Array = codes.astype(np.uint32) << 16
+        return bits.view(np.float32)
 
 
 @dataclass(frozen=True)
 class Minifloat(Family):
-    """A float of 8 bits or fewer, named as in ml_dtypes, scaled so that its largest is `top`."""
+    """A float of 8 bits or fewer, scaled so that its largest finite value is the group's."""
 
-    type_name: str
-
-    @cached_property
-    def _info(self) -> Any:
-        return ml_dtypes.finfo(getattr(ml_dtypes, self.type_name))
+    exponent: int
+    mantissa: int
+    bias: int
+    specials: Literal["FINITE", "IEEE", "NAN_AT_TOP", "NAN_FOR_NEGATIVE_ZERO"] = "FINITE"
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "bits", int(self._info.bits))
+        object.__setattr__(self, "bits", 1 + self.exponent + self.mantissa)
 
     @cached_property
     def _table(self) -> Array:
-        codes: Array = np.arange(1 << self.bits, dtype=np.uint8).view(self._info.dtype)
-        return codes.astype(np.float32)
+        steps = 1 << self.mantissa
+        field, fraction = np.divmod(np.arange(1 << (self.bits - 1)), steps)
+        sizes = (fraction / steps + (field > 0)) * 2.0 ** (np.maximum(field, 1) - self.bias)
+        if self.specials == "IEEE":
+            sizes[-steps:] = [np.inf] + [np.nan] * (steps - 1)
+        if self.specials == "NAN_AT_TOP":
+            sizes[-1] = np.nan
+        table = np.concatenate([sizes, -sizes]).astype(np.float32)
+        if self.specials == "NAN_FOR_NEGATIVE_ZERO":
+            table[len(sizes)] = np.nan
+        return table
 
-    @property
-    def _specials(self) -> str:
-        if np.isinf(self._table).any():
-            return "IEEE"
-        if np.isnan(self._table[1 << (self.bits - 1)]):
-            return "NAN_FOR_NEGATIVE_ZERO"
-        return "NAN_AT_TOP" if np.isnan(self._table[-1]) else "FINITE"
+    @cached_property
+    def largest(self) -> np.float32:
+        return np.float32(self._table[np.isfinite(self._table)].max())
 
     @property
     def level_bits(self) -> int:
-        return int(self._info.nmant) + 1
+        return self.mantissa + 1
 
     @property
     def device_type(self) -> str:
-        info = self._info
-        return f"Minifloat<{info.nexp}, {info.nmant}, {1 - info.minexp}, {self._specials}>"
+        return f"Minifloat<{self.exponent}, {self.mantissa}, {self.bias}, {self.specials}>"
 
     @property
     def description(self) -> str:
-        return self.type_name.partition("_")[2]
+        return f"e{self.exponent}m{self.mantissa}, to {self.largest:g}"
 
     def scales(self, low: Array, high: Array) -> Array:
-        return _top(low, high) / np.float32(self._info.max)
+        return _top(low, high) / self.largest
 
     def codes(self, weights: Array, low: Array, high: Array) -> Array:
         scaled = _ratio(weights, self.factors(self.scales(low, high)))
-        largest = np.float32(self._info.max)
-        # ml_dtypes turns an overflow into NaN.
-        np.clip(scaled, -largest, largest, out=scaled)
-        return scaled.astype(self._info.dtype).view(np.uint8)
+        negative = np.signbit(scaled)
+        size = np.minimum(np.abs(scaled, out=scaled), self.largest, out=scaled)
+        # Adding a power of two whose last place is the format's step there rounds to nearest even,
+        # and leaves the count of steps in the low bits. Subnormals have the lowest binade's step.
+        lowest, dropped = (128 - self.bias) << 23, 23 - self.mantissa
+        binade = np.maximum(size.view(np.int32) & 0x7F800000, lowest)
+        anchor = binade + (dropped << 23)
+        steps = (size + anchor.view(np.float32)).view(np.int32) - anchor
+        codes: Array = (steps + ((binade - lowest) >> dropped)).astype(np.uint8)
+        if self.specials == "NAN_FOR_NEGATIVE_ZERO":
+            negative &= codes != 0
+        codes |= negative.view(np.uint8) * np.uint8(1 << (self.bits - 1))
+        return codes
 
     def levels(self, codes: Array) -> Array:
         return self._table.take(codes, mode="wrap")
@@ -205,11 +235,11 @@ class Microscaled(Minifloat):
 
     @property
     def description(self) -> str:
-        return f"OCP MX {super().description}"
+        return f"OCP MX e{self.exponent}m{self.mantissa}"
 
     def scales(self, low: Array, high: Array) -> Array:
         top_exponent = _top(low, high).view(np.int32) >> 23
-        largest_exponent = int(np.log2(float(self._info.max)))
+        largest_exponent = int(np.log2(self.largest))
         return np.maximum(top_exponent - largest_exponent, 0).astype(np.uint8)
 
     def factors(self, scales: Array) -> Array:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from dtypesweep.errors import InputError, suggest
 from dtypesweep.formats.families import (
+    Bfloat16,
     Binary,
     Family,
     Microscaled,
@@ -36,9 +37,9 @@ STANDARD = (
     DType("float64", Plain("float64"), ("fp64", "f64", "double")),
     DType("float32", Plain("float32"), ("fp32", "f32", "float")),
     DType("float16", Plain("float16"), ("fp16", "f16", "half")),
-    DType("bfloat16", Plain("bfloat16"), ("bf16",)),
-    DType("fp8e4m3", Minifloat("float8_e4m3fn"), ("float8_e4m3fn", "e4m3")),
-    DType("fp8e5m2", Minifloat("float8_e5m2"), ("float8_e5m2", "e5m2")),
+    DType("bfloat16", Bfloat16(), ("bf16",)),
+    DType("fp8e4m3", Minifloat(4, 3, 7, "NAN_AT_TOP"), ("float8_e4m3fn", "e4m3")),
+    DType("fp8e5m2", Minifloat(5, 2, 15, "IEEE"), ("float8_e5m2", "e5m2")),
     DType("int64", Signed(64), ("i64",)),
     DType("int32", Signed(32), ("i32",)),
     DType("int16", Signed(16), ("i16",)),
@@ -49,7 +50,7 @@ STANDARD = (
     DType("uint8", Unsigned(8), ("u8",)),
     DType("int4", Signed(4), ("i4",)),
     DType("uint4", Unsigned(4), ("u4",)),
-    DType("fp4", Minifloat("float4_e2m1fn"), ("float4_e2m1fn", "fp4e2m1")),
+    DType("fp4", Minifloat(2, 1, 1), ("float4_e2m1fn", "fp4e2m1")),
     DType("int2", Signed(2), ("i2",)),
     DType("uint2", Unsigned(2), ("u2",)),
     DType("ternary", Ternary()),
@@ -60,7 +61,7 @@ STANDARD = (
     DType("complex64", Plain("complex64"), ("c64",)),
     DType("complex128", Plain("complex128"), ("c128",)),
     DType("nf4", NormalFloat4()),
-    DType("fp6", Minifloat("float6_e3m2fn"), ("float6_e3m2fn", "fp6e3m2")),
+    DType("fp6", Minifloat(3, 2, 3), ("float6_e3m2fn", "fp6e3m2")),
     DType("int6", Signed(6), ("i6",)),
     DType("uint6", Unsigned(6), ("u6",)),
     DType("int5", Signed(5), ("i5",)),
@@ -70,12 +71,12 @@ STANDARD = (
 )
 
 EXTENDED = (
-    DType("fp8e4m3fnuz", Minifloat("float8_e4m3fnuz"), ("float8_e4m3fnuz",)),
-    DType("fp8e5m2fnuz", Minifloat("float8_e5m2fnuz"), ("float8_e5m2fnuz",)),
-    DType("fp6e2m3", Minifloat("float6_e2m3fn"), ("float6_e2m3fn",)),
-    DType("mxfp8", Microscaled("float8_e4m3fn")),
-    DType("mxfp6", Microscaled("float6_e3m2fn")),
-    DType("mxfp4", Microscaled("float4_e2m1fn")),
+    DType("fp8e4m3fnuz", Minifloat(4, 3, 8, "NAN_FOR_NEGATIVE_ZERO"), ("float8_e4m3fnuz",)),
+    DType("fp8e5m2fnuz", Minifloat(5, 2, 16, "NAN_FOR_NEGATIVE_ZERO"), ("float8_e5m2fnuz",)),
+    DType("fp6e2m3", Minifloat(2, 3, 1), ("float6_e2m3fn",)),
+    DType("mxfp8", Microscaled(4, 3, 7, "NAN_AT_TOP")),
+    DType("mxfp6", Microscaled(3, 2, 3)),
+    DType("mxfp4", Microscaled(2, 1, 1)),
 )
 
 _BY_NAME = {name: dtype for dtype in STANDARD + EXTENDED for name in (dtype.name, *dtype.aliases)}

@@ -9,9 +9,10 @@ from dtypesweep.errors import InputError
 from dtypesweep.jobs.records import SCHEMA, Outcome
 from dtypesweep.weights.files import read_json_object
 
-# A share of the output's norm. Rounding errors have no common sign, so their sum, like their
-# projection on a probe, is about as large as their norm.
+# Shares of the output's norm. A probe's random signs keep any error near the size of its norm.
 TOLERANCE = 1e-4
+# A checksum adds up errors of one sign, such as matrix cores' truncation: √n times their norm.
+_CHECKSUM_BIAS = 1e-5
 _SETTINGS_WITHOUT_EFFECT = ("verify",)
 
 
@@ -35,7 +36,12 @@ class CompareReport(Outcome):
 
 
 def _is_row(row: Any) -> bool:
-    return isinstance(row, dict) and all(isinstance(row.get(k), str) for k in ("dtype", "status"))
+    if not (isinstance(row, dict) and all(type(row.get(k)) is str for k in ("dtype", "status"))):
+        return False
+    shape = row.get("shape")
+    if not isinstance(shape, list):
+        return shape is None
+    return len(shape) == 3 and all(type(size) is int and 0 < size < 2**40 for size in shape)
 
 
 def read_report(path: Path) -> dict[str, Any]:
@@ -78,10 +84,12 @@ def _compare_rows(a: dict[str, Any], b: dict[str, Any]) -> Comparison:
             row.message = f"{name}: {a.get(name)} against {b.get(name)}"
             return row
     first, second = _figures(a), _figures(b)
-    allowed = TOLERANCE * max(first["output_norm"], second["output_norm"]) or TOLERANCE
+    norm = max(first["output_norm"], second["output_norm"]) or 1.0
+    allowed = dict.fromkeys(first | second, TOLERANCE * norm)
+    allowed["checksum"] += _CHECKSUM_BIAS * norm * math.sqrt(math.prod(a["shape"]))
     shares = {
-        name: abs(first.get(name, math.nan) - second.get(name, math.nan)) / allowed
-        for name in first | second
+        name: abs(first.get(name, math.nan) - second.get(name, math.nan)) / limit
+        for name, limit in allowed.items()
     }
     worst = max(shares, key=lambda name: math.inf if math.isnan(shares[name]) else shares[name])
     row.share_of_tolerance = shares[worst]

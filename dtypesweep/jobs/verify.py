@@ -24,6 +24,7 @@ from dtypesweep.reference.operators import SCAN_TOLERANCE, TOLERANCE
 TOKEN_SAMPLE = 3, 8
 ROW_SAMPLE = 8, 64
 _CHANNEL_SAMPLE = 2, 16
+_STATES_AT_ONCE = 1 << 15
 _SCORE_FLOOR = 1e-4
 
 
@@ -43,7 +44,11 @@ def scan_reference(scan: Scan[Array]) -> tuple[Array, Array, Array]:
     step = reference.step_sizes(scan.delta, scan.delta_bias, scan.delta_limit)
     sequences = ScanSizes.of(scan).sequences
     u, step, b, c, state = _by_sequence(sequences, scan.u, step, scan.b, scan.c, scan.state)
-    bare, state = reference.recurrence(u, step, scan.a_log, b, c, state)
+    results = thread_map(
+        lambda s: reference.recurrence(u[s], step[s], scan.a_log, b[s], c[s], state[s]),
+        spans(sequences, max(1, _STATES_AT_ONCE // state[0].size)),
+    )
+    bare, state = (np.concatenate(parts) for parts in zip(*results, strict=True))
     bare, state = bare.reshape(scan.u.shape), state.reshape(scan.state.shape)
     return bare, reference.skip_and_gate(bare, scan.u, scan.skip, scan.gate), state
 

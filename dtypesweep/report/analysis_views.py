@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from dtypesweep.jobs.bench import BenchReport, BenchRow
-from dtypesweep.jobs.compare import TOLERANCE, CompareReport, Comparison
+from dtypesweep.jobs.compare import CompareReport, Comparison
 from dtypesweep.jobs.sensitivity import PartRow, SensitivityReport
 from dtypesweep.report.sweep_view import describe_settings, split_tables, weights_note
 from dtypesweep.report.view import (
@@ -21,7 +21,7 @@ from dtypesweep.report.view import (
     size,
     verdict,
     where,
-    with_error,
+    with_share,
 )
 
 
@@ -93,7 +93,7 @@ def sensitivity_view(report: SensitivityReport) -> View:
     columns = [
         part,
         Column("saves", lambda row: size(row.bytes_saved)),
-        Column("KL", lambda row: with_error(row.kl, row.kl_stderr, 3)),
+        Column("KL", lambda row: with_share(row.kl, row.kl_stderr)),
         figure("KL/MB saved", "kl_per_megabyte", ".3g"),
         figure("perplexity", "perplexity", ".5g", optional=True),
         figure("top-1", "top1", ".3f", optional=True),
@@ -135,7 +135,7 @@ def compare_view(report: CompareReport) -> View:
     ]
     same = sum(row.status == "same" for row in rows)
     closing = [_side(*each) for each in zip("AB", report.sides, strict=True)]
-    closing.append(f"{same} of {len(rows)} dtypes agree, to {TOLERANCE:g} of the output's norm")
+    closing.append(f"{same} of {len(rows)} dtypes agree")
     lines = [
         " ".join([f"{row.dtype:<10}", *pairs(row, share_of_tolerance=".3g"), verdict(row)])
         for row in rows

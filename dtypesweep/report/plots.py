@@ -140,11 +140,12 @@ def _sensitivity(report: SensitivityReport) -> Figure | None:
         return None
     figure = _figure(sensitivity_title(report), report, len(rows))
     ranking, growth = figure.subplots(1, 2)
-    texts = [f"{row.kl:.2g}; saves {size(row.bytes_saved)}" for row in rows]
-    _bars(ranking, [row.part for row in rows], [row.kl or 0 for row in rows], texts)
-    ranking.set_xlim(0, 2.1 * max(row.kl or 0 for row in rows) or 1)
+    rates = [row.kl_per_megabyte or 0 for row in rows]
+    texts = [f"KL {row.kl:.2g}, saves {size(row.bytes_saved)}" for row in rows]
+    _bars(ranking, [row.part for row in rows], rates, texts)
+    ranking.set_xlim(0, 2.3 * max(rates) or 1)
     ranking.locator_params("x", nbins=4)
-    ranking.set(title="Worst KL for each byte saved first", xlabel="KL, nats")
+    ranking.set(title="Ranking", xlabel="KL for each MB saved")
     for row in sorted(rows, key=lambda row: -(row.kl or 0))[:_MOST_CURVES]:
         ends = [stretch.last + 1 for stretch in row.by_position]
         colour = "black" if row.part == ALL_MATRICES else None

@@ -20,6 +20,7 @@ from dtypesweep.report.view import (
     verdict,
     where,
     with_error,
+    with_share,
 )
 
 _EXTENDED_TITLE = "Extended formats, which are not among the 34:"
@@ -103,8 +104,8 @@ def _columns(report: Report) -> list[Column]:
         return [
             name,
             _MODEL_SIZE,
-            Column("perplexity", lambda r: with_error(r.perplexity, r.perplexity_stderr, 4)),
-            Column("KL", lambda row: with_error(row.kl, row.kl_stderr, 3)),
+            Column("perplexity", lambda r: with_error(r.perplexity, r.perplexity_stderr)),
+            Column("KL", lambda row: with_share(row.kl, row.kl_stderr)),
             figure("top-1", "top1", ".3f", optional=True),
             _BITS_PER_WEIGHT,
             figure("checksum", "checksum", ".8g", optional=True),
@@ -179,6 +180,10 @@ class Listed:
     aliases: tuple[str, ...]
 
 
+class _Listing(Outcome):
+    ok = True
+
+
 def list_view() -> View:
     rows = []
     for dtype in STANDARD + EXTENDED:
@@ -201,7 +206,7 @@ def list_view() -> View:
         f"aliases={','.join(row.aliases)} ({row.code}; scaling: {row.scaling})"
         for row in rows
     ]
-    outcome = Outcome(complete=True, results=rows)
+    outcome = _Listing(complete=True, results=rows)
     return View(
         "list", outcome, Listed, split_tables(columns, rows), lines, "The 34 storage dtypes"
     )

@@ -57,9 +57,16 @@ def label(title: str, name: str, optional: bool = False) -> Column:
 VERDICT = Column("verdict", lambda row: row.status.upper(), numeric=False)
 
 
-def with_error(value: float | None, stderr: float | None, digits: int) -> str:
-    text = number(value, f"#.{digits}g").removesuffix(".")
-    return text if stderr is None else f"{text} ±{stderr:.2g}"
+def with_error(value: float | None, stderr: float | None) -> str:
+    if value is not None and value >= 1000:
+        return with_share(value, stderr)
+    text = number(value, "#.4g")
+    return text if stderr is None else f"{text} ±{stderr:.{0 if stderr >= 10 else 1}f}"
+
+
+def with_share(value: float | None, stderr: float | None) -> str:
+    text = number(value, ".3g")
+    return f"{text} ±{stderr / value:.0%}" if value and stderr and math.isfinite(value) else text
 
 
 def size(count: int) -> str:

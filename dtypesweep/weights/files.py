@@ -1,10 +1,13 @@
 """Opening a checkpoint's files, and naming the things that are commonly mistaken for them."""
 
+import importlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from dtypesweep.errors import InputError
 
@@ -31,6 +34,12 @@ def refuse_impostor(path: Path) -> None:
     for magic, complaint in _IMPOSTORS.items():
         if start.startswith(magic):
             raise InputError(f"{path} {complaint}")
+
+
+def element_type(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        importlib.import_module("ml_dtypes")  # teaches NumPy the name, and is slow to import
+    return np.dtype(name)
 
 
 def _tagged_float(mapping: dict[str, Any]) -> Any:

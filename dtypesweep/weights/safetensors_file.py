@@ -3,15 +3,14 @@
 import json
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from dtypesweep.arrays import Array
 from dtypesweep.errors import InputError
-from dtypesweep.weights.files import reading
+from dtypesweep.weights.files import element_type, reading
 
-_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16}
+_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "bfloat16"}
 
 
 def read_safetensors(path: Path) -> dict[str, Array]:
@@ -31,7 +30,9 @@ def read_safetensors(path: Path) -> dict[str, Array]:
         if entry["dtype"] not in _TYPES:
             raise InputError(f"{path}: tensor {name!r} is {entry['dtype']}, not a plain float")
         start, stop = entry["data_offsets"]
-        values = content[data_start + start : data_start + stop].view(_TYPES[entry["dtype"]])
+        values = content[data_start + start : data_start + stop].view(
+            element_type(_TYPES[entry["dtype"]])
+        )
         if not values.size or len(entry["shape"]) > 3:
             raise InputError(f"{path}: tensor {name!r} has the unusable shape {entry['shape']}")
         arrays[name] = values.reshape(entry["shape"])

@@ -10,18 +10,17 @@ from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from dtypesweep.arrays import Array
 from dtypesweep.errors import InputError
-from dtypesweep.weights.files import reading
+from dtypesweep.weights.files import element_type, reading
 
 _STORAGES = {
     "DoubleStorage": "<f8",
     "FloatStorage": "<f4",
     "HalfStorage": "<f2",
-    "BFloat16Storage": ml_dtypes.bfloat16,
+    "BFloat16Storage": "bfloat16",
 }
 _LARGEST_PICKLE_BYTES = 16 << 20
 _LOCAL_HEADER = struct.Struct("<26xHH")
@@ -86,7 +85,7 @@ class _TensorUnpickler(pickle.Unpickler):
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
             return _RebuildTensor(None)
         if module == "torch" and name in _STORAGES:
-            return _Opaque(np.dtype(_STORAGES[name]))
+            return _Opaque(element_type(_STORAGES[name]))
         raise ValueError(f"its pickle names {f'{module}.{name}'!r}, which is not a float tensor")
 
     def persistent_load(self, reference: Any) -> _Opaque:

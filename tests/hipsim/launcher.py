@@ -14,8 +14,7 @@ from pathlib import Path
 ARCHES = ("gfx906", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1151", "gfx1201")
 NO_TOOLCHAIN = """\
 no ROCm toolchain (hipRTC, clang and opt) in ROCM_PATH or, when that is unset, in .toolchain or \
-/opt/rocm. To get one (1.4 GB, no GPU needed), run this in the repository's root:
-  micromamba create -y -p ./.toolchain -c conda-forge hip-runtime-amd=6.3.3 llvm-tools=19 clang=19\
+/opt/rocm. To get one (1.4 GB, with micromamba, no GPU needed), run scripts/get-toolchain\
 """
 
 _HERE = Path(__file__).resolve().parent

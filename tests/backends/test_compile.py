@@ -1,0 +1,47 @@
+"""The real compilers, with no GPU."""
+
+import pytest
+
+from tests.helpers import command
+from tests.hipsim.launcher import find_toolchain
+
+ONE_OF_EACH_FAMILY = "float16,bfloat16,fp8e4m3,mxfp4,nf4,int3,uint4,ternary,binary"
+EVERY_DTYPE_ON = "gfx942", "gfx1100"
+TARGETS = "gfx906", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1151", "gfx1201"
+KERNELS = {"embed", "encode", "fit_groups", "digest", "linear_vector", "linear_tiled", "rmsnorm"}
+KERNELS |= {"conv", "scan", "rotary", "score", "stream", "copy_view", "sum_parts"}
+
+
+def compiled(arch, dtypes, **env):
+    options = "--arch", arch, "--dtype", dtypes, "--scale", "group:128", "--format", "json"
+    run = command("compile", *options, env={"ROCM_PATH": find_toolchain() or ""} | env)
+    assert run.code == 0, run.err + run.out[:3000]
+    return run.json["results"]
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize("arch", TARGETS)
+def test_hiprtc_compiles_every_kernel_without_spills(request, arch):
+    everything = arch in EVERY_DTYPE_ON or request.config.getoption("everything")
+    rows = compiled(arch, "all,extended" if everything else ONE_OF_EACH_FAMILY)
+    matrix = set() if arch in ("gfx906", "gfx1030") else {"linear_matrix", "split_inputs"}
+    assert {row["kernel"] for row in rows} == KERNELS | matrix
+    assert all(row["registers"] > 0 for row in rows)
+    assert [row for row in rows if row["spilled_bytes"]] == []
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize("arch", ["gfx950", "gfx9999"])
+def test_an_unknown_target_is_a_clear_error(arch):
+    run = command("compile", "--arch", arch, "--dtype", "int4", env={"ROCM_PATH": find_toolchain()})
+    if arch == "gfx950" and run.code == 0:
+        pytest.skip("this toolchain knows gfx950")
+    run.assert_refused(arch)
+
+
+@pytest.mark.nvrtc
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90", "sm_120"])
+def test_nvrtc_compiles_every_kernel(arch):
+    rows = compiled(arch, "uint4")
+    assert {row["kernel"] for row in rows} >= KERNELS
+    assert all(row["registers"] > 0 for row in rows)

@@ -1,0 +1,72 @@
+import functools
+import importlib.util
+
+import pytest
+
+from dtypesweep.backends.gpu.driver import driver_class
+from dtypesweep.errors import BackendUnavailable
+from tests.hipsim.launcher import NO_TOOLCHAIN, find_toolchain
+
+
+@functools.cache
+def real_gpu():
+    for vendor in ("rocm", "cuda"):
+        try:
+            if "simulator" not in driver_class(vendor)().devices()[0].name:
+                return vendor
+        except BackendUnavailable:
+            continue
+    return None
+
+
+def _installed(*modules):
+    return all(importlib.util.find_spec(module) for module in modules)
+
+
+NEEDS = {
+    "toolchain": (find_toolchain, NO_TOOLCHAIN),
+    "transformers": (lambda: _installed("torch", "transformers"), "install torch and transformers"),
+    "nvrtc": (lambda: _installed("cuda"), "install the `cuda` extra"),
+    "gpu": (real_gpu, "there is no GPU"),
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require", action="append", default=[], choices=NEEDS, help="never skip")
+    parser.addoption("--everything", action="store_true", help="every dtype on every target")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    for marker, (is_met, reason) in NEEDS.items():
+        if item.get_closest_marker(marker) and not is_met():
+            required = marker in item.config.getoption("require")
+            (pytest.fail if required else pytest.skip)(reason)
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def backend(request):
+    """The CPU, and this machine's GPU."""
+    return "cpu" if request.param == "cpu" else real_gpu()
+
+
+@pytest.fixture
+def gpu():
+    return real_gpu()
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command in this process."""
+    from dtypesweep.cli.main import main
+    from tests.helpers import Finished
+
+    def run(*arguments):
+        code = 0
+        try:
+            main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            code = stop.code
+        return Finished(code, *capsys.readouterr())
+
+    return run

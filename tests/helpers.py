@@ -1,0 +1,71 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+DATA = ROOT / "tests" / "data"
+MAMBA = ROOT / "examples" / "mamba"
+TEXT = ROOT / "examples" / "eval.txt"
+CHECKPOINTS = {
+    "mamba": MAMBA,
+    "mamba-original": DATA / "mamba-original",
+    "mamba2": DATA / "mamba2",
+    "falcon-mamba": DATA / "falcon-mamba",
+}
+# One short window on the CPU.
+QUICK = ("--text", TEXT, "--max-tokens", 32, "--backend", "cpu")
+NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}
+
+
+def expected(name):
+    return json.loads((DATA / "expected" / f"{name.removesuffix('-original')}.json").read_text())
+
+
+def _no_constant(name):
+    raise AssertionError(f"{name} is not strict JSON")
+
+
+@dataclass
+class Finished:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out, parse_constant=_no_constant)
+
+    def assert_refused(self, *words):
+        assert (self.code, self.out) == (2, ""), self.err
+        assert "Traceback" not in self.err
+        assert len(self.err) < 900
+        for word in words:
+            assert str(word) in self.err
+
+
+def python(*arguments, env=None, base=None, **options):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env={**(base or os.environ), **{k: str(v) for k, v in (env or {}).items()}},
+        capture_output=True,
+        cwd=ROOT,
+        **options,
+    )
+    return Finished(done.returncode, done.stdout.decode(), done.stderr.decode())
+
+
+def command(*arguments, **options):
+    """Runs the command in a process of its own."""
+    return python("-m", "dtypesweep", *arguments, **options)
+
+
+def copy_checkpoint(name, to):
+    return Path(shutil.copytree(CHECKPOINTS[name], to))
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

@@ -1,0 +1,119 @@
+import json
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+from dtypesweep.backends.cpu import CpuBackend
+from dtypesweep.backends.gpu import plans
+from dtypesweep.backends.gpu.cuda import nvidia_target
+from dtypesweep.backends.gpu.layout import Tiling
+from dtypesweep.backends.gpu.rocm import amd_target
+from dtypesweep.formats.registry import select_dtypes
+from dtypesweep.formats.storage import Storage
+from dtypesweep.jobs.check.suite import OPS, select
+from dtypesweep.jobs.precompile import catalogue
+from tests.helpers import DATA
+
+ROTARY = "check", "--backend", "cpu", "--op", "rotary"
+
+
+def test_everything_passes(backend, cli):
+    run = cli("check", "--backend", backend, "--format", "json")
+    rows = run.json["results"]
+    assert [row for row in rows if row["status"] not in ("pass", "skip")] == []
+    assert run.code == 0
+    assert {row["op"] for row in rows if row["status"] == "pass"} >= {*OPS} - {"graph", "vendor"}
+
+
+@pytest.mark.parametrize(
+    ("target", "processors"),
+    [(nvidia_target("sm_90"), 132), (amd_target("gfx942"), 304), (amd_target("gfx1100"), 48)],
+)
+def test_every_linear_variant_is_reached(target, processors):
+    def variant(program):
+        named = dict(program.definitions)
+        return program.file, *(named.get(k) for k in ("ROW_TILES", "BLOCK_TOKENS", "SCALE_SUMS"))
+
+    for dtype in select_dtypes("all,extended"):
+        reached = set()
+        for case, _ in select([dtype], ["linear"]):
+            tokens, rows, columns = case.take("tokens rows columns")
+            tiling = Tiling(case.storage, rows, columns)
+            plan = plans.linear(tiling, tokens, case.kernels, target, processors)
+            reached |= {variant(plan.program), (plan.program.file, plan.parts > 1)}
+        storages = [Storage.of(dtype, scale) for scale in ("tensor", "group:32", "group:128")]
+        wanted = {variant(p) for p in catalogue(target, storages) if p.file.startswith("linear")}
+        assert wanted | {("linear_tiled", True), ("linear_matrix", True)} <= reached, dtype.name
+
+
+def break_rotary(monkeypatch, damage):
+    right = CpuBackend.rotary
+
+    def wrong(self, x, out, rotary):
+        before = out.copy()
+        right(self, x, out, rotary)
+        damage(out, before)
+
+    monkeypatch.setattr(CpuBackend, "rotary", wrong)
+
+
+def off_by_a_little(out, before):
+    out[1, 2:4] += 0.01
+
+
+def unwritten(out, before):
+    out[1, 2] = before[1, 2]
+
+
+def overrun(out, before):
+    out.base[-1, 3] = 0
+
+
+def unsteady(out, before, random=np.random.default_rng(0)):  # noqa: B008
+    out += out * 1e-6 * random.standard_normal(out.shape)
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (off_by_a_little, "out [1, 2]: expected"),
+        (unwritten, "actual nan"),
+        (overrun, "sentinels"),
+        (unsteady, "run 2 against run 1"),
+    ],
+)
+def test_faults_are_seen_and_located(cli, monkeypatch, tmp_path, damage, words):
+    break_rotary(monkeypatch, damage)
+    run = cli(*ROTARY, "--junit", tmp_path / "junit.xml")
+    *lines, summary = run.out.splitlines()
+    assert run.code == 1
+    assert all(line.startswith("FAIL ") and words in line for line in lines)
+    assert summary.startswith("0 passed, 3 failed")
+    suite = ElementTree.parse(tmp_path / "junit.xml").getroot()
+    assert (suite.get("failures"), len(suite.findall("testcase/failure"))) == ("3", 3)
+
+
+def test_a_dump_replays_and_is_never_overwritten(cli, monkeypatch, tmp_path):
+    replay = "check", "--backend", "cpu", "--replay", tmp_path
+    with monkeypatch.context() as patch:
+        break_rotary(patch, off_by_a_little)
+        failed = cli(*ROTARY, "--dump", tmp_path)
+        assert sorted(cli(*replay).out.splitlines()) == sorted(failed.out.splitlines())
+        cli(*ROTARY, "--dump", tmp_path)
+    assert "6 passed, 0 failed" in cli(*replay).out
+    folder = next(tmp_path.iterdir())
+    assert "out: actual" in np.load(folder / "outputs.npz")
+
+    np.savez(folder / "inputs.npz", x=np.zeros((3, 5), np.float32))
+    cli(*replay[:-1], folder).assert_refused("damaged")
+    (folder / "inputs.npz").write_bytes(b"PK")
+    cli(*replay).assert_refused(folder)
+
+
+def test_stored_format_1_dumps_replay(backend, cli):
+    run = cli("check", "--backend", backend, "--replay", DATA / "dumps", "--format", "json")
+    assert run.code == 0
+    assert {row["op"] for row in run.json["results"]} == {*OPS}
+    for case in (DATA / "dumps").glob("*/case.json"):
+        assert json.loads(case.read_text())["format"] == 1

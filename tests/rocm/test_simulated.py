@@ -1,0 +1,160 @@
+"""The unmodified product, through hip-python and hipRTC, on the simulator."""
+
+import json
+
+import pytest
+
+from dtypesweep import sweep
+from tests.helpers import CHECKPOINTS, DATA, TEXT, command, python
+from tests.hipsim.launcher import environment
+
+pytestmark = pytest.mark.toolchain
+
+# One dtype of each family on each target, and other members on the next.
+DTYPES = {
+    "gfx942": "int4,float16,fp8e4m3,nf4,uint64,binary",
+    "gfx1100": "uint3,complex128,mxfp4,nf4,ternary,binary",
+    "gfx1201": "uint4,bfloat16,fp6,nf4,int32,binary",
+}
+every_target = pytest.mark.parametrize("arch", DTYPES)
+
+
+def simulated(arch, *arguments, **settings):
+    base = environment(arch, **{name: str(value) for name, value in settings.items()})
+    return command(*arguments, base=base, env={"CUDA_VISIBLE_DEVICES": ""})
+
+
+def on_rocm(arch, *arguments, **settings):
+    options = "--backend", "rocm", "--require-gpu", "--format", "json"
+    run = simulated(arch, *arguments, *options, **settings)
+    assert run.code == 0, run.err + "".join(
+        f"\n{row}" for row in json.loads(run.out or '{"results": []}')["results"] if row["message"]
+    )
+    assert "simulator" in run.json["device"]["name"]
+    return run.json
+
+
+@pytest.fixture
+def dtypes(request, arch):
+    return "all,extended" if request.config.getoption("everything") else DTYPES[arch]
+
+
+@every_target
+def test_check(arch, dtypes, tmp_path):
+    report = on_rocm(arch, "check", "--dtype", dtypes, HIPSIM_REPORT=tmp_path / "calls.json")
+    assert {row["status"] for row in report["results"]} == {"pass"}
+    assert (report["device"]["target"], report["kernels"]) == (arch, "portable,matrix")
+    assert report["device"]["wave"] == (64 if arch == "gfx942" else 32)
+    calls = json.loads((tmp_path / "calls.json").read_text())
+    assert not any(calls["live"].values())
+    assert {"linear_matrix", "linear_tiled", "linear_vector", "sum_parts"} <= {*calls["kernels"]}
+    assert (
+        calls["calls"]["hipStreamBeginCapture"] == calls["calls"]["hipGraphExecKernelNodeSetParams"]
+    )
+
+
+def test_every_code_of_every_dtype_decodes():
+    rows = on_rocm("gfx942", "check", "--op", "decode", "--iterations", 1)["results"]
+    assert [row["status"] for row in rows] == ["pass"] * 40
+
+
+@every_target
+def test_smoke_sweep(arch, dtypes, tmp_path, cli):
+    report = on_rocm(arch, "--dtype", "all" if arch == "gfx942" else dtypes)
+    assert report["kernels"] == "portable"
+    stored = json.loads((DATA / "reports" / "schema-1-smoke.json").read_text())
+    report["results"] = [row for row in report["results"] if not row["extended"]]
+    ran = {row["dtype"] for row in report["results"]}
+    stored["results"] = [row for row in stored["results"] if row["dtype"] in ran]
+    for name, content in ("a", stored), ("b", report):
+        (tmp_path / name).write_text(json.dumps(content))
+    assert cli("compare", tmp_path / "a", tmp_path / "b").code == 0
+
+
+@every_target
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_a_short_window_of_each_checkpoint(arch, name):
+    dtype, kernels = DTYPES[arch].split(",")[0], "matrix" if name == "mamba2" else "portable"
+    inputs = "--model", CHECKPOINTS[name], "--text", TEXT, "--max-tokens", 24
+    (row,) = on_rocm(arch, *inputs, "--dtype", dtype, "--kernels", kernels)["results"]
+    (host,) = sweep(dtype, model=CHECKPOINTS[name], text=TEXT, max_tokens=24, backend="cpu").results
+    assert (row["status"], row["weights_digest"]) == ("pass", host.weights_digest)
+    assert (row["perplexity"], row["kl"]) == pytest.approx((host.perplexity, host.kl), rel=1e-4)
+    assert row["probes"] == pytest.approx(host.probes, abs=1e-5 * host.output_norm)
+
+
+def test_bench_verifies_but_shows_no_time():
+    model = "--model", CHECKPOINTS["mamba"], "--seq-len", 12, "--dtype", "int4"
+    report = on_rocm("gfx942", "bench", *model)
+    assert [(row["status"], row["seconds"]) for row in report["results"]] == [("pass", None)] * 2
+    assert report["bandwidth_gb_per_second"] is None
+
+
+def test_a_model_larger_than_the_device_streams():
+    inputs = "--model", CHECKPOINTS["mamba"], "--seq-len", 2, "--dtype", "complex128"
+    (row,) = on_rocm("gfx1100", *inputs, HIPSIM_MEMORY=3_000_000)["results"]
+    assert row["model_bytes"] > 6_000_000
+    full = simulated("gfx1100", *inputs, HIPSIM_MEMORY=500_000)
+    assert (full.code, "SKIP" in full.out) == (1, False)
+    assert "hipErrorOutOfMemory" in full.out
+
+
+def test_the_discrete_gpu_is_chosen_and_named():
+    devices = {"HIPSIM_DEVICES": "gfx1201:integrated,gfx1100:discrete"}
+    assert on_rocm("gfx1100", "--dtype", "int4", **devices)["device"]["index"] == 1
+    assert on_rocm("gfx1100", "--dtype", "int4", "--device", 0, **devices)["device"]["integrated"]
+    simulated("gfx1100", "--device", 2, **devices).assert_refused("--device 2", "1 (")
+    rows = simulated("gfx1100", "doctor", "--format", "json", **devices).json["results"][:2]
+    assert [(row["device"]["target"], row["status"]) for row in rows] == [
+        ("gfx1201", "pass"),
+        ("gfx1100", "pass"),
+    ]
+    assert rows[0]["library"].endswith("libamdhip64.so")
+
+
+@pytest.mark.parametrize(("value", "words"), [("11.0.0", "=11.0.0 is set"), ("", "set and empty")])
+def test_an_overridden_target_is_a_recorded_warning(value, words):
+    options = "--dtype", "int4", "--format", "json"
+    run = simulated("gfx1100", *options, HSA_OVERRIDE_GFX_VERSION=value)
+    assert words in run.err
+    assert words in run.json["warnings"][0]
+
+
+def test_a_target_without_matrix_cores():
+    simulated("gfx1030", "--kernels", "matrix").assert_refused("gfx1030 has no matrix cores")
+
+
+def test_absent_hipblaslt_is_a_skip():
+    (row,) = on_rocm("gfx942", "check", "--op", "vendor", HIPSIM_HIPBLASLT=0)["results"]
+    assert (row["status"], row["message"]) == ("skip", "hipBLASLt: cannot load libhipblaslt.so")
+
+
+def test_the_cache_never_changes_a_result(tmp_path):
+    def results(cache):
+        return on_rocm("gfx942", "--dtype", "float32", DTYPESWEEP_CACHE=cache)["results"]
+
+    first = results(tmp_path)
+    written = {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()}
+    assert results(tmp_path) == first
+    assert written == {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()}
+    for path in written:
+        path.write_bytes(path.read_bytes().replace(b"ELF", b"ORC"))
+    assert results(tmp_path) == first
+    assert results(next(iter(written)) / "not a folder") == first
+
+
+def test_each_failing_hip_call_is_a_clear_error_that_leaks_nothing():
+    run = python("-m", "tests.rocm.inject", base=environment("gfx942"))
+    assert run.code == 0, run.err
+    assert {"hipMalloc", "hipFree", "hipGraphLaunch", "hipblasLtMatmul"} <= {*run.out.split()}
+
+
+@pytest.mark.parametrize(
+    "call", ["Version", "CreateProgram", "CompileProgram", "GetCodeSize", "GetCode", "DestroyProgram"]
+)
+def test_each_failing_hiprtc_call_is_a_clear_error(call, tmp_path):
+    settings = {"HIPSIM_FAIL": f"hiprtc{call}:0", "DTYPESWEEP_CACHE": tmp_path}
+    run = simulated("gfx942", "--dtype", "float32", **settings)
+    assert run.code == 1
+    assert f"hiprtc{call} failed" in run.out + run.err
+    assert not any(word in run.out + run.err for word in ("SKIP", "Traceback", "PASS"))

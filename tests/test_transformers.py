@@ -1,0 +1,63 @@
+"""Random models of every family, made and run by transformers."""
+
+import numpy as np
+import pytest
+
+from dtypesweep import build_model, mount
+from dtypesweep.weights.load import load_master
+
+pytestmark = pytest.mark.transformers
+
+ODD = {"hidden_size": 37, "state_size": 5, "time_step_rank": 3, "conv_kernel": 3}
+MAMBA2 = {"hidden_size": 30, "num_heads": 6, "head_dim": 10, "state_size": 7, "chunk_size": 8}
+MODELS = [
+    ("Mamba", ODD | {"tie_word_embeddings": True}),
+    ("Mamba", ODD | {"use_bias": True, "use_conv_bias": False, "expand": 3}),
+    ("FalconMamba", ODD | {"mixer_rms_eps": 1e-2, "use_bias": True}),
+    ("FalconMamba", {"hidden_size": 16, "tie_word_embeddings": True, "layer_norm_epsilon": 1e-2}),
+    ("Mamba2", MAMBA2 | {"n_groups": 1, "tie_word_embeddings": True}),
+    ("Mamba2", MAMBA2 | {"n_groups": 3, "use_bias": True, "time_step_limit": (0.05, 0.4)}),
+    ("Mamba2", MAMBA2 | {"n_groups": 2, "use_conv_bias": False, "conv_kernel": 2}),
+]
+
+
+def random_model(family, settings):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    settings = {"vocab_size": 101, "num_hidden_layers": 2, "tie_word_embeddings": False} | settings
+    config = getattr(transformers, f"{family}Config")(**settings)
+    model = getattr(transformers, f"{family}ForCausalLM")(config).eval().requires_grad_(False)
+    for parameter in model.parameters():
+        parameter += 0.2 * torch.randn_like(parameter)
+    return model
+
+
+@pytest.mark.parametrize(("family", "settings"), MODELS)
+def test_logits_match(tmp_path, family, settings):
+    import torch
+
+    model = random_model(family, settings)
+    model.save_pretrained(tmp_path, max_shard_size="40KB")
+    tokens = np.random.default_rng(0).integers(0, 101, (2, 19))
+    theirs = model(torch.tensor(tokens), use_cache=False).logits.numpy()
+    with mount(build_model(tmp_path), "cpu") as mounted:
+        np.testing.assert_allclose(mounted.forward(tokens), theirs, atol=1e-4, rtol=0)
+
+
+def test_torch_files_may_be_strided_shared_and_mixed(tmp_path):
+    import torch
+
+    model = random_model(*MODELS[0])
+    model.config.save_pretrained(tmp_path)
+    state, mixer = model.state_dict(), "backbone.layers.0.mixer."
+    state[mixer + "in_proj.weight"] = state[mixer + "in_proj.weight"].T.contiguous().T.half()
+    state[mixer + "x_proj.weight"] = state[mixer + "x_proj.weight"].bfloat16()
+    both = torch.stack([state[mixer + "D"], state[mixer + "dt_proj.bias"]], dim=1)
+    state[mixer + "D"], state[mixer + "dt_proj.bias"] = both.unbind(1)
+    torch.save(state, tmp_path / "pytorch_model.bin")
+    master = load_master(tmp_path)
+    assert master.architecture.tied
+    for name, tensor in master.tensors.items():
+        np.testing.assert_array_equal(tensor.read().ravel(), state[name].float().flatten())
