@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from dtypesweep import decode, encode, sweep
+from dtypesweep.backends.operators import Scan
 from dtypesweep.backends.select import open_named
 from dtypesweep.formats.storage import Storage
 from dtypesweep.jobs.verify import Verifier
@@ -32,7 +33,8 @@ def test_activations_of_more_than_2_to_the_31_elements(roomy):
     normed = reference.rmsnorm(table[np.arange(tokens)[last] % 61], None, 1e-5)
     assert reference.relative_error(roomy.read(x[last, :]), normed) < 1e-5
     weights = encode(mixer, "uint4")
-    for roomy.kernels in roomy.kernel_choices:
+    for kernels in roomy.kernel_choices:
+        roomy.kernels = kernels
         roomy.zero(y)
         roomy.linear(x, roomy.load(weights), y)
         product = reference.linear(normed, decode(weights))
@@ -40,8 +42,6 @@ def test_activations_of_more_than_2_to_the_31_elements(roomy):
 
 
 def test_conv_and_scan_past_2_to_the_31_elements(roomy):
-    from dtypesweep.backends.operators import Scan
-
     sequences, length, width = 8200, 64, 4096
     random = np.random.default_rng(0)
 
@@ -64,7 +64,8 @@ def test_conv_and_scan_past_2_to_the_31_elements(roomy):
 def test_a_matrix_of_more_than_2_to_the_31_weights(roomy):
     source, storage = seeded_matrix(2**19 + 9, 4096, 0), Storage.of("int8", "group:128")
     matrix, verifier = roomy.pack(source, storage), Verifier(roomy, lambda _: (source, storage))
-    for roomy.kernels in roomy.kernel_choices:
+    for kernels in roomy.kernel_choices:
+        roomy.kernels = kernels
         for tokens in 1, 33:
             x = roomy.upload(np.random.default_rng(0).standard_normal((tokens, 4096), np.float32))
             verifier.linear(x, matrix, roomy.empty(tokens, source.shape[0]))

@@ -29,7 +29,7 @@ def run_python(code, **settings):
 def test_without_a_toolchain(tmp_path):
     result = run(SCRIPT, "gfx942", "true", ROCM_PATH=str(tmp_path))
     assert result.returncode == 2
-    assert "micromamba create" in result.stderr
+    assert "scripts/get-toolchain" in result.stderr
 
 
 def test_unknown_target():

@@ -150,7 +150,8 @@ def test_each_failing_hip_call_is_a_clear_error_that_leaks_nothing():
 
 
 @pytest.mark.parametrize(
-    "call", ["Version", "CreateProgram", "CompileProgram", "GetCodeSize", "GetCode", "DestroyProgram"]
+    "call",
+    ["Version", "CreateProgram", "CompileProgram", "GetCodeSize", "GetCode", "DestroyProgram"],
 )
 def test_each_failing_hiprtc_call_is_a_clear_error(call, tmp_path):
     settings = {"HIPSIM_FAIL": f"hiprtc{call}:0", "DTYPESWEEP_CACHE": tmp_path}

@@ -17,6 +17,8 @@ _TILED_SIDE = 128
 _VECTOR_TOKENS = {"portable": 8, "matrix": 2}
 _FEW_TOKENS = 16
 _LEAST_PART_STEPS = 4
+# A short matrix gets fewer rows a block, until there are this many blocks.
+_LEAST_BLOCKS = 128
 _LEAST_TEAMS, _MOST_TEAMS = 4, 16
 # Weights beyond this would push each other out of the cache before they were used.
 PREFETCH_BYTES = 16 << 20
@@ -45,7 +47,7 @@ def _vector(tiling: Tiling, tokens: int, processors: int) -> LinearPlan:
     bits = tiling.storage.dtype.bits
     run_words = bits if bits <= 8 else bits // 4
     row_tiles = 4 if run_words <= 4 else 2 if run_words <= 8 else 1
-    while row_tiles > 1 and tiling.tiles * tokens < row_tiles * processors:
+    while row_tiles > 1 and tiling.tiles * tokens < row_tiles * _LEAST_BLOCKS:
         row_tiles //= 2
     blocks = ceil_div(tiling.tiles, row_tiles) * tokens
     # As many teams as can run at once, and then no more than share the steps evenly.

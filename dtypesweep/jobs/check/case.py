@@ -70,7 +70,10 @@ class Output:
             return error, np.zeros(1, bool)
         axis = -1 if self.each_row else None
         typical = np.sqrt(np.mean(np.square(self.expected, dtype="f8"), axis, keepdims=True))
-        return error, ~(gap < np.minimum(self.tolerance * typical, gap.max())) & (gap != 0)
+        # The largest gap is always bad, so that a failure always has an index.
+        allowed = np.fmin(self.tolerance * typical, np.fmax.reduce(gap, axis=None))
+        bad = ~(gap < allowed) & (gap != 0)
+        return error, bad if bad.any() else np.ones_like(bad)
 
     def _by_element(self, gap: Array) -> tuple[float, Array]:
         actual, expected = self.actual, self.expected

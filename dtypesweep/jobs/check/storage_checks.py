@@ -29,6 +29,7 @@ _LINEAR_SHAPES = (
     ("portable", "channel", 9, 63, 1100),
     ("matrix", "group:128", 17, 263, 1100),
     ("matrix", "channel", 65, 257, 391),
+    ("matrix", _ODD_GROUP, 5, 65, 97),
     ("matrix", _ODD_GROUP, 33, 31, 161),
 )
 
