@@ -60,6 +60,7 @@ class Output:
         """The error, and the first bad index if it fails."""
         with np.errstate(all="ignore"):
             gap = np.abs(self.actual.astype(np.float64) - self.expected)
+            gap[np.isnan(gap)] = np.inf
             error, bad = self._by_element(gap) if self.exact else self._by_norm(gap)
         return error, tuple(np.argwhere(bad)[0].tolist()) if bad.any() else None
 
@@ -71,17 +72,15 @@ class Output:
         axis = -1 if self.each_row else None
         typical = np.sqrt(np.mean(np.square(self.expected, dtype="f8"), axis, keepdims=True))
         # The largest gap is always bad, so that a failure always has an index.
-        allowed = np.fmin(self.tolerance * typical, np.fmax.reduce(gap, axis=None))
-        bad = ~(gap < allowed) & (gap != 0)
-        return error, bad if bad.any() else np.ones_like(bad)
+        allowed = np.fmin(self.tolerance * np.where(typical > 0, typical, 1), gap.max())
+        return error, gap >= allowed
 
     def _by_element(self, gap: Array) -> tuple[float, Array]:
         actual, expected = self.actual, self.expected
         same = (actual == expected) & (np.signbit(actual) == np.signbit(expected))
         same |= np.isnan(actual) & np.isnan(expected)
         size = np.abs(expected[np.isfinite(expected)]).max(initial=0) or 1
-        error = float(np.nan_to_num(np.where(same, 0, gap), nan=np.inf, posinf=np.inf).max() / size)
-        return error, ~same
+        return float(np.where(same, 0, gap).max() / size), ~same
 
 
 @dataclass
