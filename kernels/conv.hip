@@ -28,9 +28,10 @@ conv(View x, View weight, View bias, View state, View out, int sequences, int le
   await_previous_kernel();
   if (sequence >= sequences) return;
 
-  auto input = [&](int time) {
-    if (time < 0) return state(sequence * PAST + PAST + time, channel);
-    return time < length ? x(sequence * length + time, channel) : 0.0f;
+  auto input = [=](int time) {
+    const float* past = &state(sequence * PAST + PAST + time, channel);
+    const float* present = &x(sequence * length + time, channel);
+    return time < length ? *(time < 0 ? past : present) : 0.0f;
   };
   UNROLL for (int i = 0; i < PAST + SPAN; ++i) window[i] = input(first - PAST + i);
   if (first == 0) {

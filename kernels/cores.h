@@ -2,7 +2,8 @@
 //
 // The order of a dot product is free, so an instruction's 16 inputs are 4 from each quarter of a
 // step, and a lane decodes straight from the slots that it loaded. Those 4 bfloat16 values are a
-// piece. Each target says which pieces and which sums a lane holds.
+// piece. Each target says which pieces and which sums a lane holds, and how many registers
+// it can spare for weights that are fetched ahead.
 
 constexpr int CORE_ROWS = 16;
 

@@ -3,16 +3,16 @@
 constexpr int TILE_TOKENS = 16;
 
 #if defined(__GFX9__)
-constexpr int WEIGHT_PIECES = 1, TILE_SUMS = 4;
+constexpr int WEIGHT_PIECES = 1, TILE_SUMS = 4, SPARE_REGISTERS = 32;
 DEVICE int sum_row(int lane, int i) { return lane / 16 * 4 + i; }
 #define MULTIPLY(a, b, sums) __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(a, b, sums, 0, 0, 0)
 #elif defined(__GFX11__)
 // Both halves of a wave hold every input.
-constexpr int WEIGHT_PIECES = 4, TILE_SUMS = 8;
+constexpr int WEIGHT_PIECES = 4, TILE_SUMS = 8, SPARE_REGISTERS = 0;
 DEVICE int sum_row(int lane, int i) { return i * 2 + lane / 16; }
 #define MULTIPLY __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32
 #elif defined(__GFX12__)
-constexpr int WEIGHT_PIECES = 2, TILE_SUMS = 8;
+constexpr int WEIGHT_PIECES = 2, TILE_SUMS = 8, SPARE_REGISTERS = 16;
 DEVICE int sum_row(int lane, int i) { return lane / 16 * 8 + i; }
 #define MULTIPLY __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12
 #else

@@ -2,6 +2,7 @@
 // Weights come from registers as for mma, and the cores read inputs from shared memory themselves.
 
 constexpr int TILE_TOKENS = 64, WEIGHT_PIECES = 2, TILE_SUMS = 32, BATCHES_IN_FLIGHT = 1;
+constexpr int SPARE_REGISTERS = 32;
 
 DEVICE int weight_row(int lane, int piece) { return lane / 4 + piece * 8; }
 DEVICE int weight_quarter(int lane, int) { return lane % 4; }

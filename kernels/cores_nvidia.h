@@ -1,6 +1,7 @@
 // mma.m16n8k16, from Ampere on. Four neighbouring lanes serve rows `lane / 4` and 8 below.
 
 constexpr int TILE_TOKENS = 8, WEIGHT_PIECES = 2, INPUT_PIECES = 1, TILE_SUMS = 4;
+constexpr int SPARE_REGISTERS = 32;
 
 DEVICE int weight_row(int lane, int piece) { return lane / 4 + piece * 8; }
 DEVICE int weight_quarter(int lane, int) { return lane % 4; }

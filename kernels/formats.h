@@ -36,11 +36,17 @@ DEVICE u64 two_words(const u32* words, int bit) {
   return words[bit / 32] | (u64)words[bit / 32 + 1] << 32;
 }
 
+// 32 bits that cross from one word into the next. Written with 64 bits, AMD's compiler would make
+// it an unaligned load, and so keep the words in memory.
+DEVICE u32 straddling(const u32* words, int bit) {
+  return words[bit / 32] >> bit % 32 | words[bit / 32 + 1] << (32 - bit % 32);
+}
+
 // The code moved to the top of a word, with leftovers below it.
 template <int BITS>
 DEVICE u32 at_top(const u32* words, int bit) {
   const int end = bit % 32 + BITS;
-  return end <= 32 ? words[bit / 32] << (32 - end) : (u32)(two_words(words, bit) >> (end - 32));
+  return end <= 32 ? words[bit / 32] << (32 - end) : straddling(words, bit + BITS - 32);
 }
 
 // `(code ^ flip) - zero` as a float, with no conversion instruction: the code stays where it lies
@@ -49,8 +55,8 @@ template <int BITS>
 DEVICE float small_integer(const u32* words, int bit, u32 flip, float zero) {
   constexpr int WINDOW = BITS * (BITS <= 5 ? 4 : BITS <= 8 ? 2 : 1);
   const int position = bit % WINDOW, start = bit - position;
-  const u32 window = start % 32 + WINDOW > 32 ? two_words(words, start) >> start % 32
-                                              : words[start / 32] >> start % 32;
+  const u32 window =
+      start % 32 + WINDOW > 32 ? straddling(words, start) : words[start / 32] >> start % 32;
   const u32 origin = (127 + 23 - position) << 23, mask = ((1u << BITS) - 1) << position;
   const float shifted = float_of(mask_then_xor(window, mask, origin | flip << position));
   return shifted - (float_of(origin) + zero);

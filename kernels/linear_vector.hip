@@ -7,7 +7,6 @@
 #include "epilogue.h"
 // clang-format on
 
-constexpr int MOST_TEAMS = 16;
 constexpr int BLOCK_ROWS = ROW_TILES * TILE_ROWS;
 // Keeps the four quarters in different banks.
 constexpr int QUARTER_STRIDE = QUARTER + 4;

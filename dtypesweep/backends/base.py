@@ -71,10 +71,6 @@ class Backend(Operators[T, M]):
     def copy(self, source: T, out: T) -> None: ...
 
     @abstractmethod
-    def zero(self, tensor: T) -> None:
-        """Of whole rows."""
-
-    @abstractmethod
     def pack(self, source: MatrixSource, storage: Storage) -> M:
         """Encodes master weights."""
 

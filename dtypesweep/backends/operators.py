@@ -84,6 +84,10 @@ class Operators(ABC, Generic[T, M]):
         """A tensor that lives until the enclosing scope ends."""
 
     @abstractmethod
+    def zero(self, tensor: T) -> None:
+        """Of whole rows."""
+
+    @abstractmethod
     def embed(self, matrix: M, ids: T, out: T) -> None:
         """The rows that `ids`, an uploaded int32 column, name."""
 

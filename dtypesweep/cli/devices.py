@@ -28,7 +28,9 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
 )
 @options.place
 @click.option("--dump", type=_FOLDER, help="Save each failing check there.")
-@click.option("--replay", type=_FOLDER, help="Run saved checks again.")
+@click.option(
+    "--replay", type=click.Path(path_type=Path), metavar="DIR", help="Run saved checks again."
+)
 @click.option("--junit", type=options.FILE, help="Also write JUnit XML.")
 @options.output
 def check(**chosen: Any) -> None:

@@ -6,17 +6,33 @@ from typing import Any, NoReturn
 
 import click
 
+from dtypesweep.backends.gpu.rocm import preload_cpp_runtime
 from dtypesweep.cli import options
 from dtypesweep.cli.analysis import bench, compare, list_dtypes, sensitivity
 from dtypesweep.cli.devices import check, compile_kernels, doctor
-from dtypesweep.errors import DtypesweepError, DtypesweepWarning, InputError, NoGpu
+from dtypesweep.errors import DtypesweepError, DtypesweepWarning, InputError, NoGpu, suggest
 from dtypesweep.version import __version__
 
 _BUDGET = "max_kl", "max_ppl_increase", "max_size"
 _REQUEST = *options.REQUEST, "d_model", "overrides"
 
 
+def _percent(text: str) -> float:
+    return float(text.removesuffix("%"))
+
+
+class _Commands(click.Group):
+    def resolve_command(self, context: click.Context, words: list[str]) -> Any:
+        if words[0] not in self.commands and not words[0].startswith("-"):
+            context.fail(
+                f"{words[0]!r} is not a command{suggest(words[0], self.commands)}. The sweep "
+                "takes no command, and several dtypes are joined by commas."
+            )
+        return super().resolve_command(context, words)
+
+
 @click.group(
+    cls=_Commands,
     invoke_without_command=True,
     subcommand_metavar="[COMMAND ...]",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
@@ -29,7 +45,9 @@ _REQUEST = *options.REQUEST, "d_model", "overrides"
 @options.place
 @options.verify
 @click.option("--max-kl", type=float, metavar="X", help="Name the smallest dtype within this KL.")
-@click.option("--max-ppl-increase", type=float, metavar="PERCENT", help="The same, for perplexity.")
+@click.option(
+    "--max-ppl-increase", type=_percent, metavar="PERCENT", help="The same, for perplexity."
+)
 @click.option("--max-size", metavar="SIZE", help="Name the best dtype within, say, 1.5GB.")
 @click.option("--dry-run", is_flag=True, help="Only sizes, from the checkpoint's headers.")
 @options.output
@@ -55,9 +73,9 @@ def cli(context: click.Context, /, **chosen: Any) -> None:
         options.refuse("to --dry-run", *options.INPUT, *options.PLACE, *_BUDGET, "verify", "plot")
         request = Request(**{name: chosen[name] for name in _REQUEST})
         reporter.finish(sizes_view(dry_run(chosen["dtypes"], request)))
-    arguments = {k: chosen[k] for k in ("dtypes", *_REQUEST, *options.PLACE, *_BUDGET, "verify")}
+    arguments = {k: chosen[k] for k in (*_REQUEST, *options.PLACE, *_BUDGET, "verify")}
     arguments |= {"on_skip": reporter.choice().on_skip, "on_row": reporter.on_row(row_line)}
-    report = reporter.run(lambda: sweep(**arguments), count)
+    report = reporter.run(lambda: sweep(chosen["dtypes"], **arguments), count)
     none_fits = bool(report.budget and report.results and report.recommended is None)
     reporter.finish(sweep_view(report), ok=not none_fits)
 
@@ -82,6 +100,7 @@ def main(arguments: list[str] | None = None) -> None:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")
     try:
+        preload_cpp_runtime()
         with warnings.catch_warnings(action="once", category=DtypesweepWarning):
             warnings.showwarning = _show_warning
             cli.main(arguments, "dtypesweep", standalone_mode=False)

@@ -20,7 +20,16 @@ Result = TypeVar("Result", bound=Outcome)
 
 _EXTENSIONS = {".json": "json", ".csv": "csv", ".md": "markdown", ".markdown": "markdown"}
 _EXTENSIONS |= {".txt": "plain", ".log": "plain", "": "plain"}
-_INTERRUPTED = 130
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
+
+
+def _print(text: str) -> None:
+    try:
+        print(text, end="", flush=True)
+    except BrokenPipeError:
+        # Or Python would complain as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(_PIPE_CLOSED)
 
 
 def _refuse_overwriting(written: dict[str, Path], options: dict[str, Any]) -> None:
@@ -78,7 +87,7 @@ class Reporter:
         """With the progress bar out of the way."""
         if self._bar:
             self._bar.stop()
-        print(line, file=sys.stderr if to_stderr else sys.stdout, flush=True)
+        (sys.stderr.write if to_stderr else _print)(f"{line}\n")
         if self._bar:
             self._bar.start()
 
@@ -130,18 +139,15 @@ class Reporter:
     def _write_report(self, view: View) -> None:
         text = self._text(view)
         if self._output is None:
-            print("\n" * (self._style == "markdown" and bool(self._skip_line and text)), end="")
-            print(text, end="", flush=True)
+            _print("\n" * (self._style == "markdown" and bool(self._skip_line and text)) + text)
             return
         if self._skip_line and not self._for_machines:
             text = self._skip_line + "\n" * (1 + (self._style == "markdown")) + text
         try:
             files.write("--output", self._output, text.encode())
         except InputError:
-            print(text, end="", flush=True)  # so that the results are not lost
+            _print(text)  # so that the results are not lost
             raise
-        for line in view.closing:
-            print(render.printable(line), file=sys.stderr)
 
     def _write_plot(self, path: Path, outcome: Outcome) -> None:
         from dtypesweep.report.plots import picture
@@ -156,8 +162,10 @@ class Reporter:
         self._write_report(view)
         if self._plot:
             self._write_plot(self._plot, outcome)
-        if outcome.error and self._for_machines and self._output is None:
-            print(f"Error: {render.printable(outcome.error)}", file=sys.stderr)
+        # Neither a file nor CSV shows a person how the run ended.
+        if self._output or self._style == "csv" or (self._for_machines and outcome.error):
+            for line in view.closing:
+                self._say(render.printable(line), to_stderr=True)
         if not outcome.complete and not outcome.error:
             sys.exit(_INTERRUPTED)
         sys.exit(0 if ok and outcome.ok else 1)

@@ -234,4 +234,6 @@ def encode(array: ArrayLike, dtype: str, *, scale: str = "tensor", fit: str = "a
 
 def decode(encoded: Encoded) -> Array:
     """The float32 values that the codes stand for, in the original shape."""
+    if not isinstance(encoded, Encoded):
+        raise InputError(f"decode takes what encode returns, not a {type(encoded).__name__}")
     return decode_rows(encoded, slice(0, matrix_shape(encoded)[0])).reshape(encoded.shape)

@@ -150,7 +150,8 @@ class Bfloat16(Family):
 
     def codes(self, weights: Array, low: Array, high: Array) -> Array:
         bits = weights.view(np.uint32)
-        return ((bits + (bits >> 16 & 1) + 0x7FFF) >> 16).astype(np.uint16)
+        rounded: Array = bits + (bits >> 16 & 1) + 0x7FFF
+        return (rounded >> 16).astype(np.uint16)
 
     def levels(self, codes: Array) -> Array:
         bits: Array = codes.astype(np.uint32) << 16

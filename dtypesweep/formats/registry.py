@@ -84,7 +84,11 @@ _SETS = {"all": STANDARD, "extended": EXTENDED}
 
 
 def find_dtype(name: str) -> DType:
+    if not isinstance(name, str):
+        raise InputError(f"a dtype is given by its name, such as 'float16', not as {name!r}")
     key = name.strip().lower()
+    if key in ("fp8", "float8"):
+        raise InputError(f"{key} is two dtypes: name fp8e4m3 or fp8e5m2")
     if key not in _BY_NAME:
         raise InputError(
             f"unknown dtype {name.strip()!r}{suggest(key, _BY_NAME)}; `dtypesweep list` shows them"

@@ -14,7 +14,7 @@ _LARGEST_GROUP = 1 << 24
 
 def parse_scale(text: str) -> str:
     """The canonical spelling of `tensor`, `channel` or `group:N`."""
-    scale = text.strip().lower()
+    scale = str(text).strip().lower()
     if scale in ("tensor", "channel"):
         return scale
     match = re.fullmatch(r"group:([0-9]{1,12})", scale)
@@ -39,7 +39,7 @@ class Storage:
 
     @classmethod
     def of(cls, dtype: DType | str, scale: str = "tensor", fit: str = "absmax") -> "Storage":
-        dtype = find_dtype(dtype) if isinstance(dtype, str) else dtype
+        dtype = dtype if isinstance(dtype, DType) else find_dtype(dtype)
         scale = parse_scale(scale)
         if fit not in FITS:
             raise InputError(f"fit must be absmax or mse, not {fit!r}")

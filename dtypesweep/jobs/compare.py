@@ -103,7 +103,8 @@ def _compare_rows(a: dict[str, Any], b: dict[str, Any]) -> Comparison:
 
 def compare(first: Path, second: Path) -> CompareReport:
     a, b = read_report(first), read_report(second)
-    for name in sorted((a["settings"].keys() | b["settings"].keys()) - {*_SETTINGS_WITHOUT_EFFECT}):
+    settings = dict.fromkeys(["model", *a["settings"], *b["settings"]])
+    for name in (name for name in settings if name not in _SETTINGS_WITHOUT_EFFECT):
         if (ours := a["settings"].get(name)) != (theirs := b["settings"].get(name)):
             raise InputError(
                 f"the reports differ in the setting {name!r} ({ours!r} against {theirs!r}), "

@@ -1,10 +1,11 @@
 """Runs a workload's stored models, and scores each token against the master's output."""
 
+import os
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from dtypesweep.arrays import Array
 from dtypesweep.backends.base import AnyBackend
 from dtypesweep.backends.cpu import CpuBackend
 from dtypesweep.backends.operators import SCORE
+from dtypesweep.errors import InputError
 from dtypesweep.formats.storage import MASTER
 from dtypesweep.jobs.records import Coverage
 from dtypesweep.jobs.verify import Verdict
@@ -46,8 +48,9 @@ class Evaluation:
 
 
 class Evaluator(ABC):
-    def __init__(self, backend: AnyBackend, workload: Workload) -> None:
-        self._backend, self._workload = backend, workload
+    def __init__(self, backend: AnyBackend, workload: Workload, verify: str) -> None:
+        self._backend, self._workload, self._verify = backend, workload, verify
+        self._master_verdict: Verdict | None = None
         master = workload.master
         self._master_model = StoredModel(master, dict.fromkeys(master.matrices, MASTER))
         self._piece_tokens = workload.shape[0] * workload.shape[1]
@@ -61,7 +64,16 @@ class Evaluator(ABC):
         """Comes first. With a text, returns the master's own scores."""
 
     @abstractmethod
-    def run(self, model: StoredModel, verify: str) -> Evaluation: ...
+    def _run(self, model: StoredModel) -> Evaluation: ...
+
+    def run(self, model: StoredModel) -> Evaluation:
+        """Every figure is measured against the master, so a wrong master fails every model."""
+        evaluation = self._run(model)
+        own, master = evaluation.verdict, self._master_verdict
+        if own and master and master.failure and not own.failure:
+            failure = f"with the master weights: {master.failure}"
+            return replace(evaluation, verdict=replace(own, failure=failure))
+        return evaluation
 
 
 def smoke_verdict(model: StoredModel, x: Array, y: Array) -> Verdict:
@@ -76,14 +88,17 @@ class _SmokeEvaluator(Evaluator):
     def run_master(self) -> None:
         weights = MountedWeights(self._backend, self._master_model)
         self._master_output = blocks.smoke(weights, self._workload.inputs)
+        self._master_verdict = self._verdict(self._master_model, self._master_output)
 
-    def run(self, model: StoredModel, verify: str) -> Evaluation:
+    def _verdict(self, model: StoredModel, y: Array) -> Verdict | None:
+        return None if self._verify == "off" else smoke_verdict(model, self._workload.inputs, y)
+
+    def _run(self, model: StoredModel) -> Evaluation:
         x, weights = self._workload.inputs, MountedWeights(self._backend, model, hashing=True)
         y = blocks.smoke(weights, x)
         rows, master_rows = (output.reshape(-1, x.shape[2]) for output in (y, self._master_output))
         scores = CpuBackend().score(rows, master_rows, np.zeros((len(rows), 1), np.int32))
-        verdict = None if verify == "off" else smoke_verdict(model, x, y)
-        return Evaluation(scores.reshape(x.shape[:2]), weights.digest(), verdict)
+        return Evaluation(scores.reshape(x.shape[:2]), weights.digest(), self._verdict(model, y))
 
 
 def hidden_passes(
@@ -99,35 +114,51 @@ def hidden_passes(
                 yield one, network.hidden(ids, one, states)
 
 
+def _hidden_store(tokens: int, width: int) -> Array:
+    if tokens * width <= PASS_ELEMENTS:
+        return np.empty((tokens, width), np.float32)
+    size = 4 * tokens * width
+    try:
+        with tempfile.TemporaryFile() as file:
+            # Reserved now, because a mapped file that runs out of disk kills the process.
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(file.fileno(), 0, size)
+            return np.memmap(file, np.float32, "w+", shape=(tokens, width))
+    except OSError as error:
+        raise InputError(
+            f"no room for {size:,} bytes of hidden states in {tempfile.gettempdir()} "
+            f"({error.strerror}): set TMPDIR, or score fewer tokens with --max-tokens"
+        ) from error
+
+
 class _LanguageEvaluator(Evaluator):
-    def __init__(self, backend: AnyBackend, workload: Workload) -> None:
-        super().__init__(backend, workload)
+    def __init__(self, backend: AnyBackend, workload: Workload, verify: str) -> None:
+        super().__init__(backend, workload, verify)
         self._tokens, size = workload.inputs, workload.master.architecture
         windows, length = self._tokens.shape
         self._schedule = Schedule.of(backend, size, windows, length, workload.batch)
         self._piece_tokens = self._schedule.pieces[0].stop
         self._targets = np.roll(self._tokens, -1, axis=1).reshape(-1, 1)
         self._master = LanguageModel(MountedWeights(backend, self._master_model))
-        shape = windows * length, size.width
-        if shape[0] * shape[1] <= PASS_ELEMENTS:
-            self._master_hidden = np.empty(shape, np.float32)
-        else:
-            with tempfile.TemporaryFile() as file:
-                self._master_hidden = np.memmap(file, np.float32, "w+", shape=shape)
+        self._master_hidden = _hidden_store(windows * length, size.width)
+
+    def _watched(self, weights: MountedWeights) -> tuple[LanguageModel, Watch | None]:
+        watch = None if self._verify == "off" else Watch(weights, self._schedule, self._verify)
+        return LanguageModel(weights, watch), watch
 
     def run_master(self) -> Array | None:
+        network, watch = self._watched(self._master.weights)
         scores = np.empty(self._tokens.size, SCORE)
-        with closing(hidden_passes(self._master, self._schedule, self._tokens)) as passes:
+        with closing(hidden_passes(network, self._schedule, self._tokens)) as passes:
             for one, hidden in passes:
                 self._master_hidden[one.tokens] = self._backend.read(hidden)
-                if self._workload.has_text:
-                    scores[one.tokens] = self._score(self._master, one, hidden)
+                scores[one.tokens] = self._score(network, one, hidden)
+        self._master_verdict = watch.verdict if watch else None
         return scores.reshape(self._tokens.shape) if self._workload.has_text else None
 
-    def run(self, model: StoredModel, verify: str) -> Evaluation:
+    def _run(self, model: StoredModel) -> Evaluation:
         weights = MountedWeights(self._backend, model, hashing=True)
-        watch = None if verify == "off" else Watch(weights, self._schedule, verify)
-        network = LanguageModel(weights, watch)
+        network, watch = self._watched(weights)
         with closing(hidden_passes(network, self._schedule, self._tokens)) as passes:
             scores = np.concatenate([self._score(network, *each) for each in passes])
         verdict = watch.verdict if watch else None
@@ -149,5 +180,7 @@ class _LanguageEvaluator(Evaluator):
         return np.concatenate(scores)
 
 
-def evaluator(backend: AnyBackend, workload: Workload) -> Evaluator:
-    return (_SmokeEvaluator if workload.master.is_smoke else _LanguageEvaluator)(backend, workload)
+def evaluator(backend: AnyBackend, workload: Workload, verify: str) -> Evaluator:
+    return (_SmokeEvaluator if workload.master.is_smoke else _LanguageEvaluator)(
+        backend, workload, verify
+    )

@@ -50,6 +50,7 @@ class Mounted:
 
     def __init__(self, weights: MountedWeights) -> None:
         self._weights: MountedWeights | None = weights
+        self._last_shape: tuple[int, ...] = ()
         self.backend = weights.backend.identity.backend
 
     def forward(self, x: ArrayLike) -> Array:
@@ -57,6 +58,9 @@ class Mounted:
         if self._weights is None:
             raise InputError("the model is no longer mounted: call forward inside `with mount`")
         x, size = np.asarray(x), self._weights.model.master.architecture
+        if x.shape != self._last_shape:
+            self._weights.backend.trim()  # or each new length would keep buffers of its own
+            self._last_shape = x.shape
         if size.family == "smoke":
             if x.ndim != 3 or x.shape[2] != size.width or not x.size or x.dtype.kind not in "fiu":
                 raise InputError(f"x must be numbers [batch, tokens, {size.width}], not {x.shape}")

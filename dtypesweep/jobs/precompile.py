@@ -16,6 +16,10 @@ from dtypesweep.errors import BackendError, BackendUnavailable, InputError
 from dtypesweep.formats.storage import Storage
 from dtypesweep.jobs.records import Interrupted, Outcome
 
+_CURES = {
+    "rocm": "set ROCM_PATH to a ROCm with hipRTC (scripts/get-toolchain puts one in .toolchain)",
+    "cuda": "NVRTC comes with the `cuda` extra",
+}
 _PROCESSORS = 128
 # (tokens, rows) that lead a device of that size to every variant of a linear kernel.
 _LINEAR_PROBLEMS = (1, 8), (1, 2048), (1, 65536), (16, 4096), (2048, 4096)
@@ -79,7 +83,9 @@ def _compiler(target: Target) -> Compiler:
     try:
         compiler = Compiler(driver_class(target.vendor)(), target)
     except (BackendUnavailable, BackendError) as error:
-        raise BackendError(f"no compiler for {target.name}: {error}") from error
+        raise BackendError(
+            f"no compiler for {target.name}: {error}; {_CURES[target.vendor]}"
+        ) from error
     try:
         compiler.get(Program.of("stream"))
     except BackendError as error:

@@ -56,12 +56,12 @@ class SensitivityReport(Outcome):
 
 def _part_of(name: str, by: str) -> str | None:
     if name in (EMBEDDING, HEAD):
-        return "embedding" if name == EMBEDDING else "head"
+        return "embedding" if name == EMBEDDING else "lm_head"
     words = name.split(".")
     kind = words[-2] if words[-1] == "weight" else words[-1]
     if not is_swept(name) and kind not in ("A_log", "D", "conv1d"):
         return None
-    return f"layer {words[2]}" if by == "layer" else kind
+    return f"layers.{words[2]}" if by == "layer" else kind
 
 
 def parts_of(master: Master, by: str) -> dict[str, list[str]]:
@@ -125,7 +125,7 @@ def sensitivity(
     with running(report, choice) as backend:
         if backend is None:
             return report
-        runner = evaluator(backend, workload)
+        runner = evaluator(backend, workload, verify)
         runner.expect([models[ALL_MATRICES]])
         if (master_scores := runner.run_master()) is not None:
             report.master_perplexity = metrics.perplexity(master_scores)[0]
@@ -133,7 +133,7 @@ def sensitivity(
             saved = untouched.model_bytes - model.model_bytes
             row = PartRow(part=part, tensors=len(parts[part]), bytes_saved=saved)
             try:
-                _measure(row, runner.run(model, verify), workload.has_text)
+                _measure(row, runner.run(model), workload.has_text)
             except ROW_ERRORS as error:
                 row.status, row.message = "error", describe_error(error)
             report.results = sorted([*report.results, row], key=_damage)

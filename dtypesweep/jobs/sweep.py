@@ -42,7 +42,7 @@ def _measured(row: Row, workload: Workload, evaluation: Evaluation) -> Row:
 def _rows(
     backend: AnyBackend, workload: Workload, dtypes: list[DType], verify: str, report: Report
 ) -> Iterable[Row]:
-    recipe, runner = workload.recipe, evaluator(backend, workload)
+    recipe, runner = workload.recipe, evaluator(backend, workload, verify)
     master_error = None
     try:
         runner.expect(map(recipe.model, dtypes))
@@ -57,14 +57,14 @@ def _rows(
             continue
         try:
             backend.trim()
-            row = _measured(row, workload, runner.run(recipe.model(dtype), verify))
+            row = _measured(row, workload, runner.run(recipe.model(dtype)))
         except ROW_ERRORS as error:
             row = replace(row, status="error", message=describe_error(error))
         yield row
 
 
 def sweep(
-    dtypes: str | Iterable[str] = "all",
+    dtype: str | Iterable[str] = "all",
     *,
     model: PathLike = "smoke",
     text: PathLike | None = None,
@@ -93,7 +93,7 @@ def sweep(
 
     Bad arguments and files raise InputError. What goes wrong with a dtype is in its row.
     """
-    chosen = select_dtypes(dtypes)
+    chosen = select_dtypes(dtype)
     choice = Choice(backend, device, kernels, require_gpu, on_skip)
     size_limit = parse_size(max_size) if isinstance(max_size, str) else max_size
     budget = Budget(max_kl, max_ppl_increase, size_limit)

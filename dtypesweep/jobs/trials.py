@@ -59,7 +59,9 @@ def linear_trials(
         verifier = Verifier(backend, lambda _: (source, storage))
         verifier.linear(x, matrices[0], out)
         used = matrices[: _copies(backend, size + 4 * tokens * (rows + columns))]
-        recording = backend.record(lambda: [backend.linear(x, matrix, out) for matrix in used])
+        recording = verifier.record(
+            lambda: [backend.linear(x, matrix, out) for matrix in used], out
+        )
         flops = 2 * tokens * rows * columns
         return Trial("linear", tokens, recording, verifier.verdict, size, flops, len(used))
 
@@ -84,8 +86,11 @@ def scan_trial(backend: AnyBackend, shape: tuple[int, ...], seed: int) -> Trial:
         for _ in range(_copies(backend, size))
     ]
     verifier = Verifier(backend)
-    verifier.scan(*runs[0])
-    recording = backend.record(lambda: [backend.scan(*run) for run in runs])
+    last, out = runs[-1]
+    verifier.scan(last, out)
+    recording = verifier.record(
+        lambda: [backend.scan(*run) for run in runs], out, lambda: backend.zero(last.state)
+    )
     return Trial("scan", tokens, recording, verifier.verdict, size, runs_recorded=len(runs))
 
 
@@ -116,9 +121,7 @@ def model_trials(backend: AnyBackend, model: StoredModel, tokens: Array) -> list
 
     watch = Watch(weights, Schedule((Pass((stream.piece(tokens.size, True),)),), False), "sample")
     _Stream(LanguageModel(weights, watch), sequences).feed(ids, logits, fresh=True)
-    prefill = backend.record(lambda: stream.feed(ids, logits, fresh=True))
-    backend.zero(logits)
-    prefill.replay()
+    prefill = watch.verifier.record(lambda: stream.feed(ids, logits, fresh=True), logits)
     decode = backend.record(lambda: stream.feed(step_ids, step_logits, fresh=False))
 
     # The last tokens again, a step at a time, from the state that the others leave.

@@ -1,7 +1,7 @@
 """Operators that run on a backend and are compared with the reference, on the backend's inputs.
 
 A bias, residual or skip term could dwarf an error, so such an operator is also run without it.
-The reference's weights come from the host's encoder and the master, never from the backend.
+The reference's matrices come from the host's encoder and the master, never from the backend.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dtypesweep.arrays import Array
-from dtypesweep.backends.base import AnyBackend
+from dtypesweep.backends.base import AnyBackend, Recording, Work
 from dtypesweep.backends.operators import ALL, PROBES, Operators, Scan, ScanSizes
 from dtypesweep.formats.codec import Encoder, MatrixSource
 from dtypesweep.formats.storage import Storage
@@ -112,6 +112,23 @@ class Verifier(Operators[Any, Any]):
 
     def empty(self, rows: int, columns: int) -> Any:
         return self._backend.empty(rows, columns)
+
+    def zero(self, tensor: Any) -> None:
+        self._backend.zero(tensor)
+        self._compare("zeroed state", self._tokens(tensor), np.zeros(1), 0)
+
+    def uploaded(self, name: str, tensor: Any, values: Array) -> None:
+        self._compare(f"upload of {name}", self._read(tensor), values, 0)
+
+    def record(self, work: Work, out: Any, reset: Work = lambda: None) -> Recording:
+        """`out` holds what `work` gave under verification. Its recording must give that again."""
+        verified = self._tokens(out)
+        recording = self._backend.record(work)
+        self._backend.zero(out)
+        reset()
+        recording.replay()
+        self._compare("replay", self._tokens(out), verified)
+        return recording
 
     def embed(self, matrix: Any, ids: Any, out: Any) -> None:
         self._backend.embed(matrix, ids, out)

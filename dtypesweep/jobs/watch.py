@@ -22,23 +22,29 @@ class Watch:
         layers, tokens = master.architecture.layers, pieces[-1].stop
         work = tokens * sum(master.tensors[name].size for name in master.matrices)
         whole = mode == "full" or work <= _CHEAP_WORK
-        self._backend = weights.backend
-        self._verifier = Verifier(weights.backend, weights.origin, whole)
+        self._weights = weights
+        self._uploads_checked: set[str] = set()
+        self.verifier = Verifier(weights.backend, weights.origin, whole)
         self._layers = set(range(layers)) if whole else {0, layers // 2, layers - 1}
         self._pieces = set(pieces) if whole else {pieces[0], pieces[-1]}
         checked = sum(
             run.stop - run.start
             for piece in self._pieces
-            for run in self._verifier.runs(piece.stop - piece.start, TOKEN_SAMPLE)
+            for run in self.verifier.runs(piece.stop - piece.start, TOKEN_SAMPLE)
         )
         rows = None if whole else math.prod(ROW_SAMPLE)
         self._coverage = Coverage(len(self._layers), layers, checked, tokens, rows)
 
     def __call__(self, layer: int | None, piece: Piece) -> Ops:
-        self._verifier.where = "" if layer is None else f" in layer {layer}"
-        watched = piece in self._pieces and (layer is None or layer in self._layers)
-        return self._verifier if watched else self._backend
+        self.verifier.where = "" if layer is None else f" in layer {layer}"
+        if piece not in self._pieces or not (layer is None or layer in self._layers):
+            return self._weights.backend
+        for name, tensor in self._weights.unswept().items():
+            if name not in self._uploads_checked:
+                self._uploads_checked.add(name)
+                self.verifier.uploaded(name, tensor, self._weights.unswept_values(name))
+        return self.verifier
 
     @property
     def verdict(self) -> Verdict:
-        return replace(self._verifier.verdict, coverage=self._coverage)
+        return replace(self.verifier.verdict, coverage=self._coverage)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from dtypesweep.arrays import Array
-from dtypesweep.backends.base import AnyBackend
 from dtypesweep.backends.operators import Operators, Scan
 from dtypesweep.models.weights import Block, MountedWeights
 from dtypesweep.weights.architecture import Architecture
@@ -28,9 +27,9 @@ class LayerState:
         conv = ops.empty(sequences * (size.taps - 1), size.conv_channels)
         return cls(conv, ops.empty(sequences * size.inner, size.states), sequences)
 
-    def reset(self, backend: AnyBackend) -> None:
-        backend.zero(self.conv)
-        backend.zero(self.scan)
+    def reset(self, ops: Ops) -> None:
+        ops.zero(self.conv)
+        ops.zero(self.scan)
 
 
 def _columns(tensor: Any, *widths: int) -> list[Any]:

@@ -99,18 +99,19 @@ class LanguageModel:
             with self.weights.block(self._master.layer(index)) as w:
                 for piece, rows in pieces:
                     with backend.scope():
-                        state = self._state(states[index] if states else None, piece)
-                        layer(self.ops(index, piece), size, w, rows, state)
+                        ops = self.ops(index, piece)
+                        state = (
+                            states[index]
+                            if states
+                            else LayerState.empty(ops, size, piece.sequences)
+                        )
+                        if piece.fresh:
+                            state.reset(ops)
+                        layer(ops, size, w, rows, state)
         with self.weights.block({"weight": FINAL_NORM}) as w:
             for piece, rows in pieces:
                 self.ops(None, piece).rmsnorm(rows, w["weight"], rows, size.epsilon)
         return x
-
-    def _state(self, carried: LayerState | None, piece: Piece) -> LayerState:
-        state = carried or LayerState.empty(self.backend, self.size, piece.sequences)
-        if piece.fresh:
-            state.reset(self.backend)
-        return state
 
     def head(self) -> AbstractContextManager[Block]:
         """A context in which the head is mounted, as `["head"]`."""

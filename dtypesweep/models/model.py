@@ -55,9 +55,10 @@ class StoredModel:
 
 
 def _matches(name: str, pattern: str) -> bool:
-    """`.weight` may be left off, and so may leading parts, as in `layers.0.*`."""
-    spellings = name, name.removesuffix(".weight")
-    return any(fnmatchcase(s, glob) for s in spellings for glob in (pattern, f"*.{pattern}"))
+    """A pattern may match any run of a name's parts, such as `dt_proj` or `layers.0`."""
+    if name == EMBEDDING and pattern == "embedding":  # as `sensitivity` and original files say
+        return True
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
 class Recipe:
@@ -74,12 +75,16 @@ class Recipe:
         default = "tensor" if master.is_smoke else "group:128"
         self.scale = parse_scale(default if scale is None else scale)
         self.held: dict[str, DType] = {}
-        for pattern, dtype in overrides.items() if isinstance(overrides, Mapping) else overrides:
+        for pair in overrides.items() if isinstance(overrides, Mapping) else overrides:
+            if isinstance(pair, str) or len(pair) != 2:
+                raise InputError(f"overrides map patterns to dtypes, and {pair!r} is no such pair")
+            pattern, dtype = pair
             names = [name for name in master.matrices if _matches(name, pattern)]
             if not names:
-                kinds = dict.fromkeys(name.split(".")[-2] for name in master.matrices)
+                kinds = ", ".join(dict.fromkeys(name.split(".")[-2] for name in master.matrices))
                 raise InputError(
-                    f"--set {pattern!r} matches no matrix; there are {', '.join(kinds)}"
+                    f"--set {pattern!r} matches no matrix. There are {kinds}, and whole layers "
+                    "such as layers.0; every other tensor is float32 already."
                 )
             self.held |= dict.fromkeys(names, find_dtype(dtype))
 

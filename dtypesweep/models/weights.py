@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from dtypesweep.arrays import Array
 from dtypesweep.backends.base import AnyBackend
 from dtypesweep.formats.codec import MatrixSource
 from dtypesweep.formats.digest import MatrixHash, weights_digest
@@ -21,12 +22,19 @@ class MountedWeights:
         self._hashes: dict[str, MatrixHash] = {}
         self._mounted: dict[str, Any] = {}
 
+    def unswept_values(self, name: str) -> Array:
+        values = self.model.values(name)
+        # The scan takes a row for each head, but Mamba-2 stores A_log as a vector.
+        by_head = name.endswith("A_log") and self.model.master.architecture.heads
+        return values.T if by_head else values
+
+    def unswept(self) -> dict[str, Any]:
+        """Those that are mounted now."""
+        return {name: tensor for name, tensor in self._mounted.items() if not is_swept(name)}
+
     def _mount(self, name: str) -> Any:
         if not is_swept(name):
-            values = self.model.values(name)
-            # The scan takes a row for each head, but Mamba-2 stores A_log as a vector.
-            by_head = name.endswith("A_log") and self.model.master.architecture.heads
-            return self.backend.upload(values.T if by_head else values)
+            return self.backend.upload(self.unswept_values(name))
         matrix = self.backend.pack(self.model.master.tensors[name], self.model.storages[name])
         if self._hashing and name not in self._hashes:
             self._hashes[name] = self.backend.hash_matrix(matrix)

@@ -108,7 +108,8 @@ def sensitivity_view(report: SensitivityReport) -> View:
         Table(columns, rows),
         Table([part, *positions], measured, "KL by position in the window:"),
     ]
-    facts = weights_note(report)
+    facts = ["A sweep rounds only matrices: it keeps A_log, D and conv1d in float32."]
+    facts += weights_note(report)
     if report.master_perplexity:
         facts.append(f"Master perplexity: {report.master_perplexity:.6g}")
     title = f"{sensitivity_title(report)}, on {where(report)}" if report.backend else ""

@@ -18,9 +18,9 @@ from dtypesweep.report.render import printable
 from dtypesweep.report.sweep_view import describe_settings
 from dtypesweep.report.view import size
 
-_BLUE, _GREY, _ORANGE = "#1f5fa8", "#8a8f98", "#d9730d"
+_BLUE, _GREY, _ORANGE = "#1f5fa8", "#6b7078", "#d9730d"
 _LINE_INCHES = 0.2
-_MOST_CURVES = 8
+_MOST_CURVES = 10
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "axes.spines.top": False,
@@ -86,10 +86,18 @@ def _sweep(report: Report) -> Figure | None:
     unbeaten = sorted(point for point, same in points.items() if any(r.pareto for r in same))
     if unbeaten:
         axes.plot(*zip(*unbeaten, strict=True), color=_BLUE, lw=1, label="unbeaten in size and KL")
+    if limit := report.budget.get("max_kl"):
+        axes.axhline(limit, color=_ORANGE, lw=0.8, ls="--", label="--max-kl")
+    if unbeaten:
         axes.legend(loc="lower left", frameon=False)
+
+    def colour(point: tuple[float, float]) -> str:
+        chosen = any(row.dtype == report.recommended for row in points[point])
+        return _ORANGE if chosen else _BLUE if point in unbeaten else _GREY
+
     for point, same in points.items():
         marker = "D" if same[0].extended else "o"
-        axes.plot(*point, marker, color=_BLUE if point in unbeaten else _GREY, ms=5)
+        axes.plot(*point, marker, color=colour(point), ms=5)
     low, high = map(math.log, axes.get_ylim())
     heights = [(math.log(y) - low) / (high - low) for _, y in points]
     gap = min(0.04, 0.97 / len(points))
@@ -102,7 +110,7 @@ def _sweep(report: Report) -> Figure | None:
             (1.04, height),
             textcoords="axes fraction",
             va="center",
-            color=_ORANGE if chosen else _BLUE if point in unbeaten else "#444444",
+            color=colour(point),
             arrowprops={"arrowstyle": "-", "color": "#cfd3d9", "lw": 0.6, "relpos": (0, 0.5)},
             zorder=1,
         )
@@ -153,7 +161,14 @@ def _sensitivity(report: SensitivityReport) -> Figure | None:
         growth.plot(ends, kls, "o-", ms=3, label=row.part, color=colour)
     _log_axis(growth, "x", 2)
     _log_axis(growth, "y")
-    growth.set(title="KL by position", xlabel="tokens into the window", ylabel="KL, nats")
+    growth.set_ylim(
+        *(
+            10.0 ** end(math.log10(y))
+            for end, y in zip((math.floor, math.ceil), growth.get_ylim(), strict=True)
+        )
+    )
+    title = "KL by position" + f", worst {_MOST_CURVES}" * (len(rows) > _MOST_CURVES)
+    growth.set(title=title, xlabel="tokens into the window", ylabel="KL, nats")
     growth.grid()
     growth.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return figure

@@ -5,6 +5,7 @@ import io
 import json
 import math
 import re
+import textwrap
 from dataclasses import asdict, fields, is_dataclass
 from typing import Any
 
@@ -75,15 +76,17 @@ def as_markdown(view: View) -> str:
     return "".join(f"{text}\n\n" for text in [*paragraphs, *map(_escaped, view.notes)])[:-1]
 
 
-def _rich_table(table: Table, width: int) -> Any:
+def _rich_table(table: Table, view: View, width: int) -> Any:
     from rich import box
     from rich.table import Table as RichTable
     from rich.text import Text
 
-    cells = {c: [printable(c.cell(row)) for row in table.rows] for c in table.columns}
+    # Tables with the same columns are measured together, so that they keep the same ones.
+    rows = [row for other in view.tables if other.columns is table.columns for row in other.rows]
+    widths = {c: max(map(len, [*c.title.split(), *map(c.cell, rows)])) for c in table.columns}
 
     def needed(columns: list[Any]) -> int:
-        return sum(max(map(len, [*c.title.split(), *cells[c]])) + 2 for c in columns) - 2
+        return sum(widths[column] + 2 for column in columns) - 2
 
     columns = list(table.columns)
     for column in reversed(table.columns):
@@ -91,11 +94,12 @@ def _rich_table(table: Table, width: int) -> Any:
             columns.remove(column)
     drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
     for column in columns:
-        title = column.title.replace(" ", "\n") if needed(columns) > width - 20 else column.title
+        title = textwrap.fill(column.title, widths[column])
         justify: Any = "right" if column.numeric else "left"
         drawn.add_column(Text(title), justify=justify, overflow="fold", no_wrap=column.numeric)
-    for row in zip(*(cells[column] for column in columns), strict=True):
-        drawn.add_row(*(Text(cell, _COLOURS.get(cell, "")) for cell in row))
+    for row in table.rows:
+        cells = (printable(column.cell(row)) for column in columns)
+        drawn.add_row(*(Text(cell, _COLOURS.get(cell, "")) for cell in cells))
     return drawn
 
 
@@ -111,7 +115,7 @@ def as_table(view: View, styled: bool) -> str:
             console.print(printable(view.heading), style="bold")
         for table in filter(lambda table: table.rows, view.tables):
             console.print(f"\n{printable(table.title)}" if table.title else "")
-            console.print(_rich_table(table, console.width))
+            console.print(_rich_table(table, view, console.width))
         for index, note in enumerate(view.notes):
             console.print("\n" * (index == 0) + printable(note))
     return "".join(f"{line.rstrip()}\n" for line in capture.get().splitlines())

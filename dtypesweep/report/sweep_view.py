@@ -19,13 +19,12 @@ from dtypesweep.report.view import (
     size,
     verdict,
     where,
-    with_error,
     with_share,
 )
 
 _EXTENDED_TITLE = "Extended formats, which are not among the 34:"
 _RANDOM_WEIGHTS = "The weights are seeded and random, in a published model's shapes."
-_BITS_PER_WEIGHT = figure("bits/ weight", "bits_per_weight", ".2f", optional=True)
+_BITS_PER_WEIGHT = figure("bits a weight", "bits_per_weight", ".2f", optional=True)
 _MODEL_SIZE = Column("model size", lambda row: size(row.model_bytes))
 
 
@@ -93,7 +92,16 @@ def _decision(report: Report) -> list[str]:
         return []
     best = next((row for row in report.results if row.dtype == report.recommended), None)
     if best is None:
-        return ["Recommended: none. No passing dtype is within the budget."]
+        passing = [row for row in report.results if row.status == "pass"]
+        nearest = []
+        if passing:
+            smallest = min(passing, key=lambda row: row.model_bytes)
+            truest = min(passing, key=lambda row: row.kl or 0)
+            nearest = [
+                f"The smallest is {smallest.dtype} ({size(smallest.model_bytes)}), "
+                f"and the lowest KL is {truest.dtype}'s ({truest.kl:.3g})."
+            ]
+        return ["Recommended: none. No passing dtype is within the budget.", *nearest]
     return [f"Recommended: {best.dtype} ({size(best.model_bytes)}, KL {best.kl:.3g})"]
 
 
@@ -104,7 +112,7 @@ def _columns(report: Report) -> list[Column]:
         return [
             name,
             _MODEL_SIZE,
-            Column("perplexity", lambda r: with_error(r.perplexity, r.perplexity_stderr)),
+            Column("perplexity", lambda r: with_share(r.perplexity, r.perplexity_stderr, 4)),
             Column("KL", lambda row: with_share(row.kl, row.kl_stderr)),
             figure("top-1", "top1", ".3f", optional=True),
             _BITS_PER_WEIGHT,
@@ -133,7 +141,10 @@ def sweep_view(report: Report) -> View:
         facts.append(f"Master perplexity: {report.master_perplexity:.6g}")
     frontier = sorted((row for row in rows if row.pareto), key=lambda row: row.model_bytes)
     if frontier:
-        legend = ["* No other row is better in both size and KL. ± is one standard error."]
+        legend = [
+            "± is one standard error.",
+            "* Every other row is larger, or has more KL, or equals it in both.",
+        ]
     unbeaten = [f"Unbeaten in size and KL: {', '.join(row.dtype for row in frontier)}"]
     last = _decision(report) + ending(report)
     return View(

@@ -57,16 +57,12 @@ def label(title: str, name: str, optional: bool = False) -> Column:
 VERDICT = Column("verdict", lambda row: row.status.upper(), numeric=False)
 
 
-def with_error(value: float | None, stderr: float | None) -> str:
-    if value is not None and value >= 1000:
-        return with_share(value, stderr)
-    text = number(value, "#.4g")
-    return text if stderr is None else f"{text} ±{stderr:.{0 if stderr >= 10 else 1}f}"
-
-
-def with_share(value: float | None, stderr: float | None) -> str:
-    text = number(value, ".3g")
-    return f"{text} ±{stderr / value:.0%}" if value and stderr and math.isfinite(value) else text
+def with_share(value: float | None, stderr: float | None, digits: int = 3) -> str:
+    """The standard error as a share of the value, rounded up."""
+    text = number(value, f".{digits}g")
+    if not (value and stderr and math.isfinite(stderr / value)):
+        return text
+    return f"{text} ±{math.ceil(100 * stderr / value)}%"
 
 
 def size(count: int) -> str:

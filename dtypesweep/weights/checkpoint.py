@@ -96,7 +96,7 @@ def load_checkpoint(
 ) -> Master:
     config_path = repository.find("config.json")
     if config_path is None:
-        raise InputError(f"{repository} has no config.json")
+        raise InputError(f"--model {source}: {repository} has no config.json")
     config = Config(read_json_object(config_path), config_path)
     if headers_only and (remote := repository.remote_shapes()):
         arrays = {name: np.broadcast_to(np.float32(0), shape) for name, shape in remote.items()}

@@ -33,9 +33,14 @@ def load_master(
 
     from dtypesweep.weights.checkpoint import load_checkpoint, locate
 
-    if is_hub_id(source):
+    # A mistyped path under a folder that exists is not sent to the hub.
+    folder = Path(source).parent
+    near = (
+        suggest(source, map(str, folder.iterdir())) if folder.name and os.path.isdir(folder) else ""
+    )
+    if is_hub_id(source) and not near:
         return load_checkpoint(source, Hub(source, revision), None, headers_only)
     if not os.path.exists(source):
-        hint = suggest(source, ["smoke", *PRESETS])
+        hint = near or suggest(source, ["smoke", *PRESETS])
         raise InputError(f"--model {source}: no such path, preset or hub id{hint}")
     return load_checkpoint(source, *locate(Path(source)), headers_only)

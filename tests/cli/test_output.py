@@ -178,6 +178,7 @@ def test_a_real_signal_or_closed_pipe_prints_no_traceback(stop):
             assert child.wait() == 130
         child.stdout.close()
         assert child.stderr.read() == ""
+        assert child.wait() == (130 if stop == "interrupt" else 141)
 
 
 @pytest.mark.parametrize(

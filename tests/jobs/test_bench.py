@@ -1,6 +1,8 @@
 import pytest
 
 from dtypesweep.backends.cpu import CpuBackend
+from dtypesweep.jobs import trials
+from dtypesweep.models.language import Piece
 from tests.helpers import CHECKPOINTS
 
 
@@ -45,9 +47,21 @@ def test_a_wrong_result_is_not_timed(bench, monkeypatch):
 
 
 def test_a_decode_that_forgets_its_state_fails(bench, monkeypatch):
-    from dtypesweep.models.language import LanguageModel, Piece
-
-    state = LanguageModel._state
-    monkeypatch.setattr(LanguageModel, "_state", lambda s, c, p: state(s, c, Piece(0, 0, 1)))
+    monkeypatch.setattr(trials._Stream, "piece", lambda self, tokens, fresh: Piece(0, tokens, 1))
     run = bench("--model", CHECKPOINTS["mamba"], "--dtype", "int8", "--backend", "cpu")
     assert [row["status"] for row in run.json["results"]] == ["pass", "fail"]
+
+
+@pytest.mark.parametrize(
+    "subject",
+    [
+        ("--op", "linear", "--shape", "8x32", "--dtype", "int4"),
+        ("--op", "scan", "--shape", "1x9x9"),
+        ("--model", CHECKPOINTS["mamba"], "--seq-len", 4, "--dtype", "int4"),
+    ],
+)
+def test_the_recording_that_is_timed_is_what_is_checked(bench, monkeypatch, subject):
+    record = CpuBackend.record
+    monkeypatch.setattr(CpuBackend, "record", lambda self, work: record(self, lambda: None))
+    rows = bench(*subject, "--backend", "cpu").json["results"]
+    assert {(row["status"], row["seconds"]) for row in rows} == {("fail", None)}

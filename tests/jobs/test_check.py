@@ -13,7 +13,7 @@ from dtypesweep.formats.registry import select_dtypes
 from dtypesweep.formats.storage import Storage
 from dtypesweep.jobs.check.suite import OPS, select
 from dtypesweep.jobs.precompile import catalogue
-from tests.helpers import DATA
+from tests.helpers import DATA, python
 
 ROTARY = "check", "--backend", "cpu", "--op", "rotary"
 
@@ -117,3 +117,13 @@ def test_stored_format_1_dumps_replay(backend, cli):
     assert {row["op"] for row in run.json["results"]} == {*OPS}
     for case in (DATA / "dumps").glob("*/case.json"):
         assert json.loads(case.read_text())["format"] == 1
+
+
+def test_a_check_that_kills_the_process_is_left_in_the_dump(cli, tmp_path):
+    script = (
+        "import os; from dtypesweep.backends.cpu import CpuBackend; "
+        "CpuBackend.score = lambda *_: os._exit(9); import dtypesweep.__main__"
+    )
+    assert python("-c", script, *ROTARY, "--op", "score", "--dump", tmp_path).code == 9
+    assert [folder.name.split("-")[0] for folder in tmp_path.iterdir()] == ["score"]
+    assert "1 passed" in cli("check", "--backend", "cpu", "--replay", tmp_path).out

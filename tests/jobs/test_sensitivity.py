@@ -32,5 +32,7 @@ def test_kinds_are_ranked_by_damage_for_each_byte(cli, backend):
 
 def test_by_layer(cli):
     rows = parts(cli, "cpu", CHECKPOINTS["mamba2"], "--by", "layer", "--dtype", "uint3")
-    assert rows.keys() == {"embedding", "layer 0", "layer 1", "head", "all matrices"}
+    assert rows.keys() == {"embedding", "layers.0", "layers.1", "lm_head", "all matrices"}
     assert all(row["kl"] > 0 for row in rows.values())
+    for part in rows.keys() - {"all matrices"}:
+        assert cli("--model", CHECKPOINTS["mamba2"], "--dry-run", "--set", f"{part}=int8").code == 0

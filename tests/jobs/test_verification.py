@@ -24,13 +24,13 @@ def one_row(model, backend="cpu", **options):
     return sweep("int8", model=model, backend=backend, **options).results[0]
 
 
-def corrupt_matrix(monkeypatch, backend, kind):
+def corrupt_matrix(monkeypatch, backend, kind, dtype="int8"):
     with open_named(backend) as opened:
         backend_type = type(opened)
     pack = backend_type.pack
 
     def wrong(self, source, storage):
-        if kind in source.name and storage.dtype.name == "int8":
+        if kind in source.name and storage.dtype.name == dtype:
             source = ArraySource(source.read(slice(None)) * np.float32(1.0001))
         return pack(self, source, storage)
 
@@ -81,6 +81,25 @@ def test_a_skip_term_does_not_hide_the_recurrence(monkeypatch, extent):
     scan = CpuBackend.scan
     monkeypatch.setattr(CpuBackend, "scan", lambda s, x, o: scan(s, replace(x, c=x.c * 1.0002), o))
     assert one_row(MAMBA).message.startswith("scan")
+
+
+@pytest.mark.parametrize(("model", "kind"), [(MAMBA, "x_proj"), ("smoke", "in_proj")])
+def test_a_wrong_master_fails_the_row(backend, monkeypatch, model, kind):
+    corrupt_matrix(monkeypatch, backend, kind, "float32")
+    row = one_row(model, backend)
+    assert row.status == "fail"
+    assert row.message.startswith("with the master weights")
+
+
+def test_a_state_that_is_not_zeroed_is_seen(monkeypatch, extent):
+    monkeypatch.setattr(CpuBackend, "zero", lambda self, tensor: tensor.fill(1e-3))
+    assert one_row(MAMBA).message.startswith("zeroed state")
+
+
+def test_a_wrong_upload_is_seen(monkeypatch, extent):
+    upload = CpuBackend.upload
+    monkeypatch.setattr(CpuBackend, "upload", lambda s, a: upload(s, a + (a.shape == (256, 16))))
+    assert "A_log" in one_row(MAMBA).message
 
 
 def test_wrong_metrics_are_seen(monkeypatch):

@@ -19,7 +19,9 @@ _FEW_TOKENS = 16
 _LEAST_PART_STEPS = 4
 # A short matrix gets fewer rows a block, until there are this many blocks.
 _LEAST_BLOCKS = 128
-_LEAST_TEAMS, _MOST_TEAMS = 4, 16
+_LEAST_TEAMS = 4
+# Teams that a processor runs at once. On gfx906 a block of 16 would leave too few registers.
+_MOST_TEAMS = {"cuda": 16, "rocm": 8}
 # Weights beyond this would push each other out of the cache before they were used.
 PREFETCH_BYTES = 16 << 20
 
@@ -43,7 +45,7 @@ def format_program(file: str, storage: Storage, **definitions: int) -> Program:
     return Program.of(file, FORMAT=device_type, GROUP=storage.group or 0, **definitions)
 
 
-def _vector(tiling: Tiling, tokens: int, processors: int) -> LinearPlan:
+def _vector(tiling: Tiling, tokens: int, target: Target, processors: int) -> LinearPlan:
     bits = tiling.storage.dtype.bits
     run_words = bits if bits <= 8 else bits // 4
     row_tiles = 4 if run_words <= 4 else 2 if run_words <= 8 else 1
@@ -51,9 +53,10 @@ def _vector(tiling: Tiling, tokens: int, processors: int) -> LinearPlan:
         row_tiles //= 2
     blocks = ceil_div(tiling.tiles, row_tiles) * tokens
     # As many teams as can run at once, and then no more than share the steps evenly.
-    teams = max(_LEAST_TEAMS, _MOST_TEAMS // ceil_div(blocks, processors))
+    most = _MOST_TEAMS[target.vendor]
+    teams = max(_LEAST_TEAMS, most // ceil_div(blocks, processors))
     teams = ceil_div(tiling.steps, ceil_div(tiling.steps, teams))
-    program = format_program("linear_vector", tiling.storage, ROW_TILES=row_tiles)
+    program = format_program("linear_vector", tiling.storage, ROW_TILES=row_tiles, MOST_TEAMS=most)
     return LinearPlan(program, blocks, teams * TEAM)
 
 
@@ -81,9 +84,10 @@ def _weight_terms(storage: Storage) -> tuple[int, bool]:
 
 def _matrix(tiling: Tiling, tokens: int, target: Target, processors: int) -> LinearPlan:
     terms, scale_sums = _weight_terms(tiling.storage)
-    few = tokens <= 2 * _FEW_TOKENS
-    # A lane of WMMA holds two or four times the weights, and has no registers for a second tile.
-    row_tiles = 2 if terms == 1 and not str(target.cores).startswith("wmma") else 1
+    # A lane of WMMA holds two or four times the operands, and has registers for only one tile.
+    one_tile = str(target.cores).startswith("wmma")
+    few = one_tile or tokens <= 2 * _FEW_TOKENS
+    row_tiles = 2 if terms == 1 and not one_tile else 1
     block_tokens = _FEW_TOKENS if few else 64
     resident = (
         2 if few and tiling.storage.dtype.bits <= 4 and not tiling.storage.family.has_offset else 1
@@ -106,7 +110,7 @@ def linear(
     tiling: Tiling, tokens: int, kernels: str, target: Target, processors: int
 ) -> LinearPlan:
     if tokens <= _VECTOR_TOKENS[kernels]:
-        return _vector(tiling, tokens, processors)
+        return _vector(tiling, tokens, target, processors)
     if kernels == "matrix":
         return _matrix(tiling, tokens, target, processors)
     program = format_program("linear_tiled", tiling.storage)

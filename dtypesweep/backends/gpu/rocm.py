@@ -4,7 +4,7 @@ import ctypes
 import importlib
 import os
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -46,9 +46,24 @@ def library_path(name: str) -> str:
     return os.fsdecode(bindings("util.paths").get_library_path(name))
 
 
+def _root() -> str:
+    return os.environ.get("ROCM_PATH") or os.environ.get("ROCM_HOME") or "/opt/rocm"
+
+
+def preload_cpp_runtime() -> None:
+    """Call before NumPy loads the system's libstdc++, which is too old for conda-forge's HIP."""
+    with suppress(OSError):
+        ctypes.CDLL(os.path.join(_root(), "lib", "libstdc++.so.6"))
+
+
+def _loader_message(error: BaseException) -> str:
+    """hip-python shows the system's message as a bytes literal."""
+    quoted = re.search(r"""': b(["'])(.*)\1$""", str(error).strip())
+    return " ".join((quoted[2] if quoted else str(error)).split())
+
+
 def _unloadable(error: RuntimeError) -> BackendUnavailable:
-    roots = [os.environ.get("ROCM_PATH") or os.environ.get("ROCM_HOME") or "/opt/rocm", "/usr"]
-    folders = [Path(root, "lib") for root in roots]
+    folders = [Path(_root(), "lib"), Path("/usr/lib")]
     folders += map(Path, filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)))
     folders += [Path("/usr/lib64"), Path("/usr/lib/x86_64-linux-gnu")]
     for folder in folders:
@@ -57,8 +72,10 @@ def _unloadable(error: RuntimeError) -> BackendUnavailable:
             cure = f"ln -s {versioned[0]} {folder / _RUNTIME}, and the same for libhiprtc.so"
             reason = f"{versioned[0]} exists, but hip-python opens only {_RUNTIME}: run {cure}"
             return BackendUnavailable(reason, cure)
-    detail = " ".join(str(error).rpartition("': ")[2].removeprefix("b'").rstrip("'").split())
+    detail = _loader_message(error)
     cure = "install ROCm's HIP runtime, or set ROCM_PATH to where it is"
+    if "libstdc++" in detail:
+        cure = f"put {Path(_root(), 'lib')} in LD_LIBRARY_PATH"
     return BackendUnavailable(f"cannot load the HIP runtime: {detail}", cure)
 
 
@@ -67,7 +84,7 @@ def checked(module: Any, name: str, *arguments: object) -> Any:
     try:
         status, *values = getattr(module, name)(*arguments)
     except (RuntimeError, ValueError) as error:  # a missing library or symbol; an unknown status
-        raise BackendError(f"{name} failed: {error}") from error
+        raise BackendError(f"{name} failed: {_loader_message(error)}") from error
     if int(status):
         kind = OutOfMemory if status.name == "hipErrorOutOfMemory" else BackendError
         raise kind(f"{name} failed: {status.name}")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import zipfile
 import zlib
 from dataclasses import asdict
@@ -17,24 +18,36 @@ from dtypesweep.weights.files import read_json_object
 DUMP_FORMAT = 1
 
 
-def save(
-    root: Path, case: Case, inputs: Arrays, outputs: list[Output], report: dict[str, Any]
-) -> None:
-    """Into a new folder under `root`, so that no earlier dump is lost."""
-    stem = f"{case.op}-{hashlib.sha256(case.name.encode()).hexdigest()[:8]}"
-    folder, copies = root / stem, 1
-    while folder.exists():
-        copies += 1
-        folder = root / f"{stem}-{copies}"
-    results = {f"{o.label}: {k}": getattr(o, k) for o in outputs for k in ("actual", "expected")}
-    try:
-        folder.mkdir(parents=True)
-        for name, arrays in ("inputs", inputs), ("outputs", results):
-            np.savez_compressed(folder / f"{name}.npz", allow_pickle=False, **arrays)
-        description = {"format": DUMP_FORMAT, "case": asdict(case), "report": report}
-        (folder / "case.json").write_text(json.dumps(description, indent=1), encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"--dump: cannot write {folder}: {error.strerror}") from error
+class Dump:
+    """Written before its check runs, as a GPU fault can kill the process. Removed unless kept."""
+
+    def __init__(self, root: Path, case: Case, inputs: Arrays, report: dict[str, Any]) -> None:
+        stem = f"{case.op}-{hashlib.sha256(case.name.encode()).hexdigest()[:8]}"
+        self._folder, copies = root / stem, 1
+        while self._folder.exists():
+            copies += 1
+            self._folder = root / f"{stem}-{copies}"
+        self._case, self._report, self._kept = case, report, False
+        self._write("inputs", inputs, "the process ended during this check")
+
+    def _write(self, name: str, arrays: Arrays, message: str | None) -> None:
+        report = self._report | {"message": message}
+        text = json.dumps({"format": DUMP_FORMAT, "case": asdict(self._case), "report": report})
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            np.savez(self._folder / f"{name}.npz", allow_pickle=False, **arrays)
+            (self._folder / "case.json").write_text(text, encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"--dump: cannot write {self._folder}: {error.strerror}") from error
+
+    def keep(self, outputs: list[Output], message: str | None) -> None:
+        self._kept = True
+        named = {f"{o.label}: {k}": getattr(o, k) for o in outputs for k in ("actual", "expected")}
+        self._write("outputs", named, message)
+
+    def close(self) -> None:
+        if not self._kept:
+            shutil.rmtree(self._folder, ignore_errors=True)
 
 
 def _load_one(path: Path) -> tuple[Case, Arrays]:
@@ -54,6 +67,9 @@ def _load_one(path: Path) -> tuple[Case, Arrays]:
 
 def load(root: Path) -> list[tuple[Case, Arrays]]:
     """One dumped check, or a folder of them."""
+    if not root.exists():
+        raise InputError(f"--replay: {root} does not exist")
+    root = root.parent if root.is_file() else root
     paths = [*root.glob("case.json"), *sorted(root.glob("*/case.json"))]
     if not paths:
         raise InputError(f"--replay: {root} holds no case.json, nor do its folders")

@@ -22,14 +22,14 @@ _ODD_GROUP = "group:48"
 # (kernels, scale, tokens, rows, columns): between them, every variant of every linear kernel.
 _LINEAR_SHAPES = (
     ("portable", "group:128", 2, 4999, 300),
-    ("portable", "channel", 1, 2500, 130),
+    ("portable", _ODD_GROUP, 1, 2500, 130),
     ("portable", _ODD_GROUP, 3, 37, 2300),
     ("portable", "tensor", 2, 33, 31),
     ("portable", _ODD_GROUP, 131, 129, 65),
     ("portable", "channel", 9, 63, 1100),
     ("matrix", "group:128", 17, 263, 1100),
     ("matrix", "channel", 65, 257, 391),
-    ("matrix", _ODD_GROUP, 5, 65, 97),
+    ("matrix", "group:32", 5, 65, 97),
     ("matrix", _ODD_GROUP, 33, 31, 161),
 )
 

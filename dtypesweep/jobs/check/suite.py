@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterable
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -165,6 +166,7 @@ def check(
             return report
         default, available = backend.kernels, backend.kernel_choices
         report.kernels = choice.kernels or ",".join(available)
+        where = {name: getattr(report, name) for name in ("backend", "device", "versions")}
         _compile_ahead(backend, (case for case, dumped in jobs if dumped is None))
         for case, dumped in jobs:
             own = case.kernels if case.kernels in available else None
@@ -174,10 +176,13 @@ def check(
             else:
                 inputs = make_inputs(case) if dumped is None else dumped
                 ran = replace(case, kernels=case.kernels and backend.kernels)
-                row, outputs = _run_or_refuse(backend, ran, inputs, iterations, dumped is not None)
-                if dump_to and row.status in ("fail", "error"):
-                    where = {k: getattr(report, k) for k in ("backend", "device", "versions")}
-                    dump.save(dump_to, ran, inputs, outputs, where | {"message": row.message})
+                saved = dump_to and dump.Dump(dump_to, ran, inputs, where)
+                with closing(saved) if saved else nullcontext():
+                    row, outputs = _run_or_refuse(
+                        backend, ran, inputs, iterations, dumped is not None
+                    )
+                    if saved and row.status in ("fail", "error"):
+                        saved.keep(outputs, row.message)
             report.results.append(row)
             on_row(row)
     return report
