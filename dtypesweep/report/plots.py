@@ -51,6 +51,10 @@ def _usable(row: Any, value: float | None) -> bool:
     return row.status in ("pass", "unverified") and value is not None and math.isfinite(value)
 
 
+def _named(row: Any) -> str:
+    return f"{row.dtype} (extended)" if row.extended else str(row.dtype)
+
+
 def _apart(heights: Sequence[float], gap: float) -> list[float]:
     """Falling heights within 0 to 1, moved as little as keeps them `gap` apart."""
     placed = list(heights)
@@ -102,7 +106,7 @@ def _sweep(report: Report) -> Figure | None:
     heights = [(math.log(y) - low) / (high - low) for _, y in points]
     gap = min(0.04, 0.97 / len(points))
     for (point, same), height in zip(points.items(), _apart(heights, gap), strict=True):
-        names = ", ".join(row.dtype + " (extended)" * row.extended for row in same)
+        names = ", ".join(map(_named, same))
         chosen = any(row.dtype == report.recommended for row in same)
         axes.annotate(
             names + " ← recommended" * chosen,
@@ -129,6 +133,7 @@ def _bench(report: BenchReport) -> Figure | None:
     if not timed:
         return None
     names = list(dict.fromkeys(row.dtype for row in sorted(timed, key=lambda row: row.bits)))
+    labels = [_named(next(row for row in timed if row.dtype == name)) for name in names]
     phases = list(dict.fromkeys((row.phase, row.tokens) for row in timed))
     figure = _figure(bench_title(report), report, len(names))
     panels = figure.subplots(1, len(phases), sharey=True, squeeze=False)[0]
@@ -136,7 +141,7 @@ def _bench(report: BenchReport) -> Figure | None:
         times = {r.dtype: r.seconds or 0 for r in timed if (r.phase, r.tokens) == (phase, tokens)}
         factor, unit = (1e6, "µs") if min(times.values()) < 1e-3 else (1e3, "ms")
         values = [times.get(name, 0) * factor for name in names]
-        _bars(axes, names, values, [f"{value:.4g}" if value else "" for value in values])
+        _bars(axes, labels, values, [f"{value:.4g}" if value else "" for value in values])
         axes.set(title=f"{phase}, {tokens} token{'s' * (tokens != 1)}", xlabel=f"median, {unit}")
         axes.locator_params("x", nbins=4)
     return figure
