@@ -29,8 +29,8 @@ conv(View x, View weight, View bias, View state, View out, int sequences, int le
   if (sequence >= sequences) return;
 
   auto input = [=](int time) {
-    const float* past = &state(sequence * PAST + PAST + time, channel);
-    const float* present = &x(sequence * length + time, channel);
+    const float* past = state.address(sequence * PAST + PAST + time, channel);
+    const float* present = x.address(sequence * length + time, channel);
     return time < length ? *(time < 0 ? past : present) : 0.0f;
   };
   UNROLL for (int i = 0; i < PAST + SPAN; ++i) window[i] = input(first - PAST + i);

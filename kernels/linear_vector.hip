@@ -71,7 +71,7 @@ linear_vector(Packed matrix, View x, Epilogue finish, int tokens, int fits_cache
     }
   };
   float next_inputs[QUARTERS];
-  const float* inputs = opaque(&x(token, lane));
+  const float* inputs = opaque(x.address(token, lane));
   auto fetch_inputs = [&](u32 step) {
     const float* start = inputs + step * STEP;
     const int left = matrix.columns - step * STEP - lane;

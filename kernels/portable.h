@@ -33,6 +33,8 @@ struct View {
   i64 stride;
 
   DEVICE float& operator()(i64 row, i64 column) const { return data[row * stride + column]; }
+  // For a place that may lie outside: given a reference, the compiler may load from it early.
+  DEVICE float* address(i64 row, i64 column) const { return data + (row * stride + column); }
   DEVICE explicit operator bool() const { return data != nullptr; }
 };
 

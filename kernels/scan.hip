@@ -42,8 +42,10 @@ struct Series {
   u32 stride;
 
   DEVICE Series(View view, i64 first_row, int column)
-      : start((char*)opaque(&view(first_row, column))), stride(view.stride * sizeof(float)) {}
-  DEVICE float& operator[](u32 time) const { return *(float*)(start + (u64)time * stride); }
+      : start((char*)opaque(view.address(first_row, column))),
+        stride(view.stride * sizeof(float)) {}
+  DEVICE float* address(u32 time) const { return (float*)(start + (u64)time * stride); }
+  DEVICE float& operator[](u32 time) const { return *address(time); }
 };
 
 struct Fetched {
@@ -64,7 +66,8 @@ KERNEL(THREADS, THREADS > 128 ? 1 : 3) scan(Operands o) {
   const bool owns_channel = in_group < o.group_channels;
   const int channel = group * o.group_channels + smaller(in_group, o.group_channels - 1);
   const int head = channel / o.head_channels;
-  float* state = &o.state(sequence * o.groups * o.group_channels + channel, lane * LANE_STATES);
+  float* state =
+      o.state.address(sequence * o.groups * o.group_channels + channel, lane * LANE_STATES);
   const float bias = o.delta_bias ? o.delta_bias(0, head) : 0.0f;
   const float skip = o.skip ? o.skip(0, head) : 0.0f;
   float rates[LANE_STATES];
@@ -93,8 +96,8 @@ KERNEL(THREADS, THREADS > 128 ? 1 : 3) scan(Operands o) {
     UNROLL for (int i = 0; i < OWN_MIXERS; ++i) {
       const u32 item = i * THREADS + threadIdx.x, n = item % PADDED_STATE;
       const int time = smaller<int>(first + item / PADDED_STATE, o.length - 1);
-      next.mixers[i].b = n < STATE ? (&b[time])[SAME_STATE ? 0 : n] : 0.0f;
-      next.mixers[i].c = n < STATE ? (&c[time])[SAME_STATE ? 0 : n] : 0.0f;
+      next.mixers[i].b = n < STATE ? b.address(time)[SAME_STATE ? 0 : n] : 0.0f;
+      next.mixers[i].c = n < STATE ? c.address(time)[SAME_STATE ? 0 : n] : 0.0f;
     }
   };
   fetch(0);
