@@ -41,7 +41,9 @@ def dtypes(request, arch):
 
 @every_target
 def test_check(arch, dtypes, tmp_path):
-    report = on_rocm(arch, "check", "--dtype", dtypes, HIPSIM_REPORT=tmp_path / "calls.json")
+    # Repeats are slow on the simulator, so one target shows that they agree.
+    options = "--dtype", dtypes, "--iterations", 2 if arch == "gfx942" else 1
+    report = on_rocm(arch, "check", *options, HIPSIM_REPORT=tmp_path / "calls.json")
     assert {row["status"] for row in report["results"]} == {"pass"}
     assert (report["device"]["target"], report["kernels"]) == (arch, "portable,matrix")
     assert report["device"]["wave"] == (64 if arch == "gfx942" else 32)
