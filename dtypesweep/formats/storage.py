@@ -29,6 +29,11 @@ def parse_scale(text: str) -> str:
     return f"group:{size}"
 
 
+def check_fit(fit: str) -> None:
+    if fit not in FITS:
+        raise InputError(f"fit must be absmax or mse, not {fit!r}")
+
+
 @dataclass(frozen=True)
 class Storage:
     """Build one with `Storage.of`, which drops the choices that the dtype leaves no room for."""
@@ -41,8 +46,7 @@ class Storage:
     def of(cls, dtype: DType | str, scale: str = "tensor", fit: str = "absmax") -> "Storage":
         dtype = dtype if isinstance(dtype, DType) else find_dtype(dtype)
         scale = parse_scale(scale)
-        if fit not in FITS:
-            raise InputError(f"fit must be absmax or mse, not {fit!r}")
+        check_fit(fit)
         if not dtype.family.scale_bytes:
             return cls(dtype, None, "absmax")
         block = dtype.family.block

@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import asdict, dataclass
 
-from dtypesweep.errors import InputError
+from dtypesweep.errors import InputError, flag
 from dtypesweep.jobs.records import Row
 
 _PREFIXES = "KMGT"
@@ -28,7 +28,7 @@ class Budget:
     def __post_init__(self) -> None:
         for name, limit in self.limits.items():
             if not 0 <= limit < math.inf:
-                raise InputError(f"--{name.replace('_', '-')} must be 0 or more, not {limit}")
+                raise InputError(f"{flag(name)} must be 0 or more, not {limit}")
 
     @property
     def limits(self) -> dict[str, float]:

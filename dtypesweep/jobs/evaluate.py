@@ -15,7 +15,6 @@ from dtypesweep.backends.base import AnyBackend
 from dtypesweep.backends.cpu import CpuBackend
 from dtypesweep.backends.operators import SCORE
 from dtypesweep.errors import InputError
-from dtypesweep.formats.storage import MASTER
 from dtypesweep.jobs.records import Coverage
 from dtypesweep.jobs.verify import Verdict
 from dtypesweep.jobs.watch import Watch
@@ -51,8 +50,7 @@ class Evaluator(ABC):
     def __init__(self, backend: AnyBackend, workload: Workload, verify: str) -> None:
         self._backend, self._workload, self._verify = backend, workload, verify
         self._master_verdict: Verdict | None = None
-        master = workload.master
-        self._master_model = StoredModel(master, dict.fromkeys(master.matrices, MASTER))
+        self._master_model = StoredModel.unrounded(workload.master)
         self._piece_tokens = workload.shape[0] * workload.shape[1]
 
     def expect(self, models: Iterable[StoredModel]) -> None:

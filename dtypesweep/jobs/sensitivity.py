@@ -9,7 +9,6 @@ from dtypesweep.arrays import Array
 from dtypesweep.backends.select import Choice
 from dtypesweep.errors import InputError
 from dtypesweep.formats.registry import DType
-from dtypesweep.formats.storage import MASTER
 from dtypesweep.jobs import metrics
 from dtypesweep.jobs.evaluate import Evaluation, evaluator
 from dtypesweep.jobs.records import ROW_ERRORS, Outcome, describe_error, running
@@ -115,7 +114,7 @@ def sensitivity(
     if workload.shape[1] < 2:
         raise InputError("sensitivity needs --seq-len 2 or more")
     parts = parts_of(master, by)
-    untouched = StoredModel(master, dict.fromkeys(master.matrices, MASTER))
+    untouched = StoredModel.unrounded(master)
     models = {
         part: StoredModel(master, {**untouched.storages, **dict.fromkeys(names, storage)})
         for part, names in parts.items()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 
 from dtypesweep.backends.base import AnyBackend
 from dtypesweep.backends.select import Choice, Skip
-from dtypesweep.errors import InputError
+from dtypesweep.errors import InputError, flag
 from dtypesweep.formats.registry import DType, select_dtypes
 from dtypesweep.jobs import metrics
 from dtypesweep.jobs.decide import Budget, mark_frontier, parse_size, recommend
@@ -102,7 +102,7 @@ def sweep(
     for name in budget.limits:
         if text is None or verify == "off":
             need = "--text, to measure quality on" if text is None else "rows that are verified"
-            raise InputError(f"--{name.replace('_', '-')} needs {need}")
+            raise InputError(f"{flag(name)} needs {need}")
     workload = Request(
         model=model,
         seed=seed,

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from dtypesweep.arrays import Array
-from dtypesweep.errors import InputError
-from dtypesweep.formats.storage import FITS, parse_scale
+from dtypesweep.errors import InputError, flag
+from dtypesweep.formats.storage import check_fit, parse_scale
 from dtypesweep.models.model import Recipe
 from dtypesweep.weights import seeded
 from dtypesweep.weights.load import load_master
@@ -64,16 +64,15 @@ class Request:
         counts = ("seq_len", least), ("batch", 1), ("max_tokens", 2)
         for name, smallest in counts:
             if (value := getattr(self, name)) is not None and not smallest <= value <= _MOST_TOKENS:
-                raise InputError(f"{_flag(name)} must be {smallest} to {_MOST_TOKENS}, not {value}")
+                raise InputError(f"{flag(name)} must be {smallest} to {_MOST_TOKENS}, not {value}")
         if self.text is not None and self.model == "smoke":
             raise InputError("--text needs a language model: name one with --model")
         for name in "tokenizer", "max_tokens":
             if getattr(self, name) is not None and self.text is None:
-                raise InputError(f"{_flag(name)} applies only with --text")
+                raise InputError(f"{flag(name)} applies only with --text")
         if self.scale is not None:
             parse_scale(self.scale)
-        if self.fit not in FITS:
-            raise InputError(f"fit must be absmax or mse, not {self.fit!r}")
+        check_fit(self.fit)
 
     def recipe(self, headers_only: bool = False) -> Recipe:
         master = load_master(self.model, self.seed, self.d_model, self.revision, headers_only)
@@ -109,10 +108,6 @@ class Request:
             "text": text and hashlib.sha256(inputs.astype("<i4").tobytes()).hexdigest()[:16],
         }
         return Workload(recipe, inputs, self.batch, text is not None, settings)
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def recipe_settings(recipe: Recipe) -> dict[str, Any]:

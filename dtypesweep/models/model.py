@@ -9,7 +9,7 @@ from dtypesweep.backends.base import Product
 from dtypesweep.errors import InputError
 from dtypesweep.formats.codec import Encoder
 from dtypesweep.formats.registry import DType, find_dtype
-from dtypesweep.formats.storage import Storage, parse_scale
+from dtypesweep.formats.storage import MASTER, Storage, parse_scale
 from dtypesweep.weights.architecture import EMBEDDING
 from dtypesweep.weights.master import Master
 
@@ -20,6 +20,10 @@ class StoredModel:
 
     master: Master
     storages: Mapping[str, Storage] = field(repr=False)
+
+    @classmethod
+    def unrounded(cls, master: Master) -> "StoredModel":
+        return cls(master, dict.fromkeys(master.matrices, MASTER))
 
     def tensor_bytes(self, name: str) -> int:
         tensor, storage = self.master.tensors[name], self.storages.get(name)
