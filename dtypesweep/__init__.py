@@ -40,7 +40,7 @@ __all__ = [
     "sweep",
 ]
 
-# Imported on first use, so that `--help` and the compiler's child processes load no NumPy.
+# Imported on first use, so that `--help` and the compiler's workers load no NumPy.
 _HOMES = {
     "formats.codec": ("Encoded", "decode", "encode"),
     "jobs.mount": ("Model", "Mounted", "build_model", "mount"),

@@ -1,11 +1,15 @@
 """The commands for a GPU's owner: `check`, `doctor` and `compile`."""
 
+import os
+import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
 from dtypesweep.cli import files, options
+from dtypesweep.errors import BackendError, NoGpu
 
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 
@@ -35,6 +39,9 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
 @options.output
 def check(**chosen: Any) -> None:
     """Check every operator and kernel variant against the reference."""
+    if "numpy" not in sys.modules:
+        # The references are small, and idle BLAS threads spin on the cores that compiling needs.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from dtypesweep.cli.reporter import Reporter
     from dtypesweep.formats.registry import select_dtypes
     from dtypesweep.jobs.check import suite
@@ -51,11 +58,19 @@ def check(**chosen: Any) -> None:
             options.refuse("to these operators", "dtypes")
     if chosen["dump"]:
         files.try_folder("--dump", chosen["dump"])
-    report = reporter.run(
-        lambda: suite.check(jobs, choice, chosen["iterations"], chosen["dump"], on_row), len(jobs)
-    )
-    if chosen["junit"]:
-        files.write("--junit", chosen["junit"], junit(report).encode())
+
+    def write_junit(report: suite.CheckReport) -> None:
+        if chosen["junit"]:
+            files.write("--junit", chosen["junit"], junit(report).encode())
+
+    job = partial(suite.check, jobs, choice, chosen["iterations"], chosen["dump"], on_row)
+    try:
+        report = reporter.run(job, len(jobs))
+    except (NoGpu, BackendError) as error:
+        # Or CI would show the file that an earlier, passing run left.
+        write_junit(suite.CheckReport(error=str(error)))
+        raise
+    write_junit(report)
     reporter.finish(check_view(report))
 
 

@@ -19,6 +19,9 @@ ROW_ERRORS = (BackendError, MemoryError)
 
 
 def describe_error(error: BaseException) -> str:
+    """Once a device has faulted, cleaning up fails too. The first failure is the one to name."""
+    while isinstance(error.__context__, BackendError) and not error.__suppress_context__:
+        error = error.__context__
     return f"out of host memory: {error}" if isinstance(error, MemoryError) else str(error)
 
 
@@ -55,6 +58,14 @@ class Interrupted(KeyboardInterrupt):
 
 
 @contextmanager
+def _noting_failure(outcome: Outcome) -> Iterator[None]:
+    try:
+        yield
+    except BackendError as error:
+        outcome.error = outcome.error or describe_error(error)
+
+
+@contextmanager
 def running(outcome: Outcome, choice: Choice) -> Iterator[AnyBackend | None]:
     """Opens a backend, and notes on `outcome` where the job ran and how it ended."""
     try:
@@ -66,11 +77,9 @@ def running(outcome: Outcome, choice: Choice) -> Iterator[AnyBackend | None]:
             outcome.backend, outcome.device = identity.backend, identity.device
             outcome.kernels, outcome.warnings = backend.kernels, list(identity.warnings)
             outcome.versions |= identity.versions
-            try:
-                with backend:
-                    yield backend
-            except BackendError as error:
-                outcome.error = str(error)
+            # The inner one hears of the job's failure, and the outer of a failure to close.
+            with _noting_failure(outcome), backend, _noting_failure(outcome):
+                yield backend
     except KeyboardInterrupt as interrupt:
         raise Interrupted(outcome) from interrupt
     outcome.complete = outcome.error is None

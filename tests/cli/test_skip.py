@@ -1,5 +1,6 @@
 import ctypes.util
 import json
+from xml.etree import ElementTree
 
 import pytest
 
@@ -50,6 +51,15 @@ def test_require_gpu(absent):
     run = command("--require-gpu", env=absent[0])
     assert (run.code, run.out) == (3, "")
     assert absent[1] in run.err
+
+
+def test_require_gpu_replaces_an_earlier_junit_file(absent, tmp_path):
+    path = tmp_path / "check.xml"
+    path.write_text('<testsuite errors="0"/>')
+    assert command("check", "--require-gpu", "--junit", path, env=absent[0]).code == 3
+    suite = ElementTree.parse(path).getroot()
+    assert (suite.get("tests"), suite.get("errors")) == ("1", "1")
+    assert absent[1] in suite.find("testcase/error").get("message")
 
 
 def test_doctor_gives_cause_and_cure(absent):

@@ -9,6 +9,7 @@ from dtypesweep.backends.gpu import plans
 from dtypesweep.backends.gpu.cuda import nvidia_target
 from dtypesweep.backends.gpu.layout import Tiling
 from dtypesweep.backends.gpu.rocm import amd_target
+from dtypesweep.errors import BackendError
 from dtypesweep.formats.registry import select_dtypes
 from dtypesweep.formats.storage import Storage
 from dtypesweep.jobs.check.suite import OPS, select
@@ -92,6 +93,18 @@ def test_faults_are_seen_and_located(cli, monkeypatch, tmp_path, damage, words):
     assert summary.startswith("0 passed, 3 failed")
     suite = ElementTree.parse(tmp_path / "junit.xml").getroot()
     assert (suite.get("failures"), len(suite.findall("testcase/failure"))) == ("3", 3)
+
+
+def test_a_failure_while_cleaning_up_does_not_hide_the_first(cli, monkeypatch):
+    def faulting(*_):
+        try:
+            raise BackendError("the launch failed")
+        finally:
+            raise BackendError("freeing failed")
+
+    monkeypatch.setattr(CpuBackend, "rotary", faulting)
+    rows = cli(*ROTARY, "--format", "json").json["results"]
+    assert [row["message"] for row in rows] == ["the launch failed"] * 3
 
 
 def test_a_dump_replays_and_is_never_overwritten(cli, monkeypatch, tmp_path):

@@ -145,6 +145,29 @@ def test_the_cache_never_changes_a_result(tmp_path):
     assert results(next(iter(written)) / "not a folder") == first
 
 
+def test_check_stops_at_a_fault_and_dumps_only_its_cause(tmp_path):
+    script = """if True:
+        from dataclasses import replace
+        from dtypesweep.backends.gpu.backend import GpuBackend as B
+        right = B.rotary
+        B.rotary = lambda b, x, *rest: right(b, replace(x, stride=x.stride * 2), *rest)
+        import dtypesweep.__main__"""
+    options = "--op", "rotary,score", "--backend", "rocm", "--format", "json", "--dump", tmp_path
+    run = python("-c", script, "check", *options, base=environment("gfx942"))
+    (row,) = run.json["results"]
+    assert (run.code, row["status"], run.json["complete"]) == (1, "error", False)
+    assert "hipErrorIllegalAddress" in row["message"]
+    assert run.json["error"].startswith(f"stopped after `{row['name']}`")
+    assert run.json["error"].endswith("checks not run: 5")
+    assert [folder.name.split("-")[0] for folder in tmp_path.iterdir()] == ["rotary"]
+
+
+def test_check_goes_on_after_an_error_that_the_device_survives():
+    options = "--op", "rotary", "--backend", "rocm", "--format", "json"
+    run = simulated("gfx942", "check", *options, HIPSIM_FAIL="hipModuleLaunchKernel:1")
+    assert [row["status"] for row in run.json["results"]] == ["error", "pass", "pass"]
+
+
 def test_each_failing_hip_call_is_a_clear_error_that_leaks_nothing():
     run = python("-m", "tests.rocm.inject", base=environment("gfx942"))
     assert run.code == 0, run.err

@@ -29,6 +29,11 @@ def cases(dtype: DType, first: bool) -> Iterator[Case]:
             yield Case("block", {"family": family, "tokens": 5, "zero": zero}, dtype.name, scale)
 
 
+def matrix_shapes(case: Case) -> list[tuple[int, ...]]:
+    shapes = _ARCHITECTURES[case.sizes["family"]].layer_shapes()
+    return [shape for name, shape in shapes.items() if is_swept(name)]
+
+
 def make_block(case: Case, random: Generator) -> Arrays:
     size = _ARCHITECTURES[case.sizes["family"]]
     arrays = {"x": normal(random, case.sizes["tokens"], size.width)}

@@ -8,13 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from dtypesweep.backends.base import AnyBackend, Product
+from dtypesweep.backends.base import AnyBackend
+from dtypesweep.backends.gpu.backend import GpuBackend
 from dtypesweep.backends.select import Choice
-from dtypesweep.errors import InputError, suggest
+from dtypesweep.errors import BackendError, InputError, suggest
 from dtypesweep.formats.registry import DType
 from dtypesweep.jobs.check import block_checks, dump
 from dtypesweep.jobs.check import operator_checks as plain
 from dtypesweep.jobs.check import storage_checks as stored
+from dtypesweep.jobs.check.ahead import compile_ahead
 from dtypesweep.jobs.check.case import Arrays, Bench, Case, Output, Skipped
 from dtypesweep.jobs.records import ROW_ERRORS, Outcome, describe_error, running
 
@@ -143,13 +145,17 @@ def run_case(
     return row, outputs
 
 
-def _compile_ahead(backend: AnyBackend, cases: Iterable[Case]) -> None:
-    for case in cases:
-        if case.op == "linear" and case.kernels in backend.kernel_choices:
-            backend.kernels = case.kernels
-            backend.expect([Product(case.storage, *case.take("tokens rows columns"))])
-        elif case.op == "decode":
-            backend.expect([Product(case.storage, 0, 1, 1)])
+def _stop_if_lost(backend: AnyBackend, row: CheckRow, left: int) -> None:
+    """After a fault a device refuses everything, which says nothing about the other checks."""
+    try:
+        with backend.scope():
+            backend.copy(backend.upload(np.ones(1, np.float32)), out := backend.empty(1, 1))
+            backend.read(out)
+    except BackendError as error:
+        raise BackendError(
+            f"stopped after `{row.name}`, as the device cannot even copy a number "
+            f"({describe_error(error)}); checks not run: {left}"
+        ) from None
 
 
 def check(
@@ -167,7 +173,8 @@ def check(
         default, available = backend.kernels, backend.kernel_choices
         report.kernels = choice.kernels or ",".join(available)
         where = {name: getattr(report, name) for name in ("backend", "device", "versions")}
-        _compile_ahead(backend, (case for case, dumped in jobs if dumped is None))
+        if isinstance(backend, GpuBackend):
+            compile_ahead(backend, (case for case, dumped in jobs if dumped is None))
         for case, dumped in jobs:
             own = case.kernels if case.kernels in available else None
             backend.kernels = choice.kernels or own or default
@@ -185,6 +192,8 @@ def check(
                         saved.keep(outputs, row.message)
             report.results.append(row)
             on_row(row)
+            if row.status == "error" and (left := len(jobs) - len(report.results)):
+                _stop_if_lost(backend, row, left)
     return report
 
 

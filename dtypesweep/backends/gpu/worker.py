@@ -1,0 +1,104 @@
+"""A compiler in a process of its own, because hipRTC crashes on a target that it doesn't know.
+
+Starting one costs as much as a small program does, so each serves many. Sources go down its
+standard input, and a reply comes back for each.
+"""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, cast
+
+from dtypesweep.backends.gpu.driver import driver_class
+from dtypesweep.errors import BackendError, DtypesweepError
+
+_LOG_CHARACTERS = 2000
+
+
+class Worker:
+    def __init__(self, vendor: str, options: list[str]) -> None:
+        # Its own, so that a compiler that dies leaves no files behind.
+        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._complaints = Path(self._scratch.name, "stderr")
+        import_path = os.pathsep.join(map(os.path.abspath, sys.path))
+        with self._complaints.open("wb") as complaints:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, vendor, *options],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=complaints,
+                env={**os.environ, "PYTHONPATH": import_path, "TMPDIR": self._scratch.name},
+            )
+        self._requests = cast(IO[bytes], self._process.stdin)
+        self._replies = cast(IO[bytes], self._process.stdout)
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def compile(self, source: str) -> tuple[bytes, str]:
+        """The code object and the log."""
+        try:
+            pickle.dump(source, self._requests)
+            self._requests.flush()
+            code, log = pickle.load(self._replies)
+        except (OSError, EOFError, pickle.UnpicklingError) as error:
+            raise BackendError(self._cause_of_death()) from error
+        if code is None:
+            raise BackendError(log[:_LOG_CHARACTERS])
+        return code, log
+
+    def _cause_of_death(self) -> str:
+        # One that is still running has garbled a reply.
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        self.kill()
+        status = self._process.wait()
+        if -status in (signal.SIGSEGV, signal.SIGABRT):
+            return (
+                f"the compiler crashed (signal {-status}): "
+                "this release probably does not know that target"
+            )
+        last_words = self._complaints.read_text(errors="replace").strip()[-_LOG_CHARACTERS:]
+        ending = f"was killed by signal {-status}" if status < 0 else f"exited with {status}"
+        return f"the compiler {ending}" + (f": {last_words}" if last_words else "")
+
+    def kill(self) -> None:
+        """Safe while another thread waits in `compile`."""
+        self._process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        self._process.wait()
+        for stream in self._requests, self._replies:
+            with suppress(OSError):  # a request may be left in the buffer
+                stream.close()
+        self._scratch.cleanup()
+
+
+def _serve(vendor: str, *options: str) -> None:
+    # Ctrl-C reaches the whole process group, and the parent may choose to carry on.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # Whatever the compiler prints must stay out of the replies.
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    driver = driver_class(vendor)()
+    with suppress(EOFError):
+        while True:
+            source = pickle.load(sys.stdin.buffer)
+            reply: tuple[bytes | None, str]
+            try:
+                reply = driver.compile(source, list(options))
+            except DtypesweepError as error:
+                reply = None, str(error)
+            pickle.dump(reply, replies)
+            replies.flush()
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])
