@@ -48,7 +48,7 @@ def format_program(file: str, storage: Storage, **definitions: int) -> Program:
 def _vector(tiling: Tiling, tokens: int, target: Target, processors: int) -> LinearPlan:
     bits = tiling.storage.dtype.bits
     run_words = bits if bits <= 8 else bits // 4
-    row_tiles = 4 if run_words <= 4 else 2 if run_words <= 8 else 1
+    row_tiles = 4 if run_words <= 6 else 2 if run_words <= 8 else 1
     while row_tiles > 1 and tiling.tiles * tokens < row_tiles * _LEAST_BLOCKS:
         row_tiles //= 2
     blocks = ceil_div(tiling.tiles, row_tiles) * tokens
