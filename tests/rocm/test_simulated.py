@@ -6,7 +6,7 @@ import pytest
 
 from dtypesweep import sweep
 from tests.helpers import CHECKPOINTS, DATA, TEXT, command, python
-from tests.hipsim.launcher import environment
+from tests.hipsim.launcher import ARCHES, environment
 
 pytestmark = pytest.mark.toolchain
 
@@ -16,7 +16,12 @@ DTYPES = {
     "gfx1100": "uint3,complex128,mxfp4,nf4,ternary,binary",
     "gfx1201": "uint4,bfloat16,fp6,nf4,int32,binary",
 }
-every_target = pytest.mark.parametrize("arch", DTYPES)
+WITHOUT_CORES = "gfx906", "gfx1030"
+
+
+def pytest_generate_tests(metafunc):
+    if "arch" in metafunc.fixturenames:
+        metafunc.parametrize("arch", ARCHES if metafunc.config.getoption("everything") else DTYPES)
 
 
 def simulated(arch, *arguments, **settings):
@@ -39,17 +44,21 @@ def dtypes(request, arch):
     return "all,extended" if request.config.getoption("everything") else DTYPES[arch]
 
 
-@every_target
 def test_check(arch, dtypes, tmp_path):
     # Repeats are slow on the simulator, so one target shows that they agree.
     options = "--dtype", dtypes, "--iterations", 2 if arch == "gfx942" else 1
     report = on_rocm(arch, "check", *options, HIPSIM_REPORT=tmp_path / "calls.json")
-    assert {row["status"] for row in report["results"]} == {"pass"}
-    assert (report["device"]["target"], report["kernels"]) == (arch, "portable,matrix")
-    assert report["device"]["wave"] == (64 if arch == "gfx942" else 32)
+    rows, cores = report["results"], arch not in WITHOUT_CORES
+    assert [row["status"] for row in rows] == [
+        "pass" if cores or " matrix " not in row["name"] else "skip" for row in rows
+    ]
+    assert report["device"]["target"] == arch
+    assert report["kernels"] == ("portable,matrix" if cores else "portable")
+    assert report["device"]["wave"] == (64 if arch.startswith("gfx9") else 32)
     calls = json.loads((tmp_path / "calls.json").read_text())
     assert not any(calls["live"].values())
-    assert {"linear_matrix", "linear_tiled", "linear_vector", "sum_parts"} <= {*calls["kernels"]}
+    assert {"linear_tiled", "linear_vector", "sum_parts"} <= {*calls["kernels"]}
+    assert ("linear_matrix" in calls["kernels"]) == cores
     assert (
         calls["calls"]["hipStreamBeginCapture"] == calls["calls"]["hipGraphExecKernelNodeSetParams"]
     )
@@ -60,7 +69,6 @@ def test_every_code_of_every_dtype_decodes():
     assert [row["status"] for row in rows] == ["pass"] * 40
 
 
-@every_target
 def test_smoke_sweep(arch, dtypes, tmp_path, cli):
     report = on_rocm(arch, "--dtype", "all" if arch == "gfx942" else dtypes)
     assert report["kernels"] == "portable"
@@ -73,10 +81,10 @@ def test_smoke_sweep(arch, dtypes, tmp_path, cli):
     assert cli("compare", tmp_path / "a", tmp_path / "b").code == 0
 
 
-@every_target
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_a_short_window_of_each_checkpoint(arch, name):
-    dtype, kernels = DTYPES[arch].split(",")[0], "matrix" if name == "mamba2" else "portable"
+    dtype = DTYPES.get(arch, "fp4").split(",")[0]
+    kernels = "matrix" if name == "mamba2" and arch not in WITHOUT_CORES else "portable"
     inputs = "--model", CHECKPOINTS[name], "--text", TEXT, "--max-tokens", 24
     (row,) = on_rocm(arch, *inputs, "--dtype", dtype, "--kernels", kernels)["results"]
     (host,) = sweep(dtype, model=CHECKPOINTS[name], text=TEXT, max_tokens=24, backend="cpu").results

@@ -5,21 +5,25 @@ import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
+from dtypesweep.weights.architecture import EMBEDDING
 from dtypesweep.weights.load import load_master
-from tests.helpers import CHECKPOINTS, QUICK, command
+from tests.helpers import CHECKPOINTS, QUICK, command, copy_checkpoint, edit_json
 
 REVISIONS = {
     ("lab/model", "main"): "mamba2",
     ("lab/model", "old"): "mamba-original",
     ("lab/private", "main"): "mamba",
+    ("EleutherAI/gpt-neox-20b", "main"): "mamba",
 }
 
 
 class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
-        found = re.fullmatch(r"/(\w+/\w+)/resolve/(\w+)/(.+)", self.path)
+        found = re.fullmatch(r"/(\w+/[\w-]+)/resolve/(\w+)/(.+)", self.path)
         repository, revision, name = found.groups() if found else (None, None, None)
         allowed = repository != "lab/private" or self.headers["Authorization"] == "Bearer secret"
         if not allowed or (repository, "main") not in REVISIONS:
@@ -106,6 +110,20 @@ def test_a_tokenizer_from_the_hub(hub):
         hub.run("--model", CHECKPOINTS["mamba"], "--tokenizer", "lab/model", *QUICK), "mamba"
     )
     assert hub.fetched == ["tokenizer.json"]
+
+
+def test_a_published_vocabulary_with_no_tokenizer_takes_gpt_neox(hub, tmp_path):
+    folder = copy_checkpoint("mamba", tmp_path / "m")
+    (folder / "tokenizer.json").unlink()
+    hub.run("--model", folder, *QUICK).assert_refused("--tokenizer")
+    assert hub.fetched == []
+    tensors = load_file(folder / "model.safetensors")
+    table = tensors[EMBEDDING]
+    tensors[EMBEDDING] = np.resize(table, (50280, table.shape[1]))
+    save_file(tensors, folder / "model.safetensors")
+    edit_json(folder / "config.json", vocab_size=50280)
+    run = hub.run("--model", folder, *QUICK)
+    assert (run.code, hub.fetched) == (0, ["tokenizer.json"]), run.err
 
 
 def test_a_dry_run_fetches_no_weights(hub):
