@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from dtypesweep.arrays import Array
 from dtypesweep.backends.operators import M, Operators, Rotary, T
+from dtypesweep.errors import BackendError
 from dtypesweep.formats.codec import Encoded, MatrixSource
 from dtypesweep.formats.digest import MatrixHash
 from dtypesweep.formats.storage import Storage
@@ -103,8 +104,10 @@ class Backend(Operators[T, M]):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        # A device that has faulted cannot be closed cleanly, and the fault is the news.
+        with suppress(BackendError) if failure else nullcontext():
+            self.close()
 
 
 AnyBackend = Backend[Any, Any]

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from dtypesweep.cli import files, options
-from dtypesweep.errors import BackendError, NoGpu
+from dtypesweep.errors import DtypesweepError
 
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 
@@ -63,11 +63,13 @@ def check(**chosen: Any) -> None:
         if chosen["junit"]:
             files.write("--junit", chosen["junit"], junit(report).encode())
 
+    # A GPU fault can kill the process, and CI must not then show an earlier run's passes.
+    if chosen["junit"] and not files.is_stream(chosen["junit"]):
+        write_junit(suite.CheckReport(error="the process ended before the checks did"))
     job = partial(suite.check, jobs, choice, chosen["iterations"], chosen["dump"], on_row)
     try:
         report = reporter.run(job, len(jobs))
-    except (NoGpu, BackendError) as error:
-        # Or CI would show the file that an earlier, passing run left.
+    except DtypesweepError as error:
         write_junit(suite.CheckReport(error=str(error)))
         raise
     write_junit(report)

@@ -18,7 +18,7 @@ def _writing(option: str, path: Path) -> Iterator[None]:
         raise InputError(f"{option}: cannot write {path}: {error.strerror}") from error
 
 
-def _is_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
     """Such as /dev/stdout or a named pipe, which must not be replaced."""
     return path.exists() and not path.is_file() and not path.is_dir()
 
@@ -33,13 +33,13 @@ def try_file(option: str, path: Path) -> None:
     with _writing(option, path):
         if path.is_dir() or (path.exists() and not os.access(path, os.W_OK)):
             raise InputError(f"{option}: cannot write {path}: it is a folder, or read-only")
-        if not _is_stream(path):
+        if not is_stream(path):
             tempfile.TemporaryFile(dir=path.resolve().parent).close()
 
 
 def write(option: str, path: Path, content: bytes) -> None:
     with _writing(option, path):
-        if _is_stream(path):
+        if is_stream(path):
             path.write_bytes(content)
             return
         target = path.resolve()

@@ -58,14 +58,6 @@ class Interrupted(KeyboardInterrupt):
 
 
 @contextmanager
-def _noting_failure(outcome: Outcome) -> Iterator[None]:
-    try:
-        yield
-    except BackendError as error:
-        outcome.error = outcome.error or describe_error(error)
-
-
-@contextmanager
 def running(outcome: Outcome, choice: Choice) -> Iterator[AnyBackend | None]:
     """Opens a backend, and notes on `outcome` where the job ran and how it ended."""
     try:
@@ -77,9 +69,11 @@ def running(outcome: Outcome, choice: Choice) -> Iterator[AnyBackend | None]:
             outcome.backend, outcome.device = identity.backend, identity.device
             outcome.kernels, outcome.warnings = backend.kernels, list(identity.warnings)
             outcome.versions |= identity.versions
-            # The inner one hears of the job's failure, and the outer of a failure to close.
-            with _noting_failure(outcome), backend, _noting_failure(outcome):
-                yield backend
+            try:
+                with backend:
+                    yield backend
+            except BackendError as error:
+                outcome.error = describe_error(error)
     except KeyboardInterrupt as interrupt:
         raise Interrupted(outcome) from interrupt
     outcome.complete = outcome.error is None

@@ -51,6 +51,10 @@ def check_view(report: CheckReport) -> View:
 
 def junit(report: CheckReport) -> str:
     suite = ElementTree.Element("testsuite", name="dtypesweep check")
+    facts = [*(report.device or {}).items(), *report.versions.items()]
+    properties = ElementTree.SubElement(suite, "properties")
+    for name, value in [*facts, *(("warning", text) for text in report.warnings)]:
+        ElementTree.SubElement(properties, "property", name=name, value=printable(str(value)))
     tags = {"fail": "failure", "error": "error", "skip": "skipped"}
     cases = [(f"{r.target}.{r.op}", r.name, tags.get(r.status), r.message) for r in report.results]
     if report.backend is None:

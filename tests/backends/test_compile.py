@@ -36,7 +36,7 @@ def test_an_unknown_target_is_a_clear_error(arch):
     run = command("compile", "--arch", arch, "--dtype", "int4", env={"ROCM_PATH": find_toolchain()})
     if arch == "gfx950" and run.code == 0:
         pytest.skip("this toolchain knows gfx950")
-    run.assert_refused(arch)
+    run.assert_refused(arch, "does not know that target")
 
 
 @pytest.mark.nvrtc

@@ -11,6 +11,7 @@ import pytest
 from dtypesweep.backends.gpu.compiler import Compiler
 from dtypesweep.backends.gpu.driver import Target
 from dtypesweep.errors import BackendError
+from tests.helpers import python
 
 # Python imports this as each worker starts. The "source" is an expression, and the code its value.
 STAND_IN = """
@@ -72,7 +73,10 @@ def test_one_worker_serves_many_programs_and_leaves_nothing(compiler):
     ("source", "words"),
     [
         ("refuse('line 3: no such type')", "for sm_90: line 3: no such type"),
-        ("os.kill(os.getpid(), signal.SIGSEGV)", "does not know that target"),
+        (
+            "os.write(2, b'out of registers') and os.abort()",
+            r"crashed \(signal 6\): out of registers$",
+        ),
         ("os.kill(os.getpid(), signal.SIGKILL)", "the compiler was killed by signal 9$"),
         ("1 / 0", r"(?s)exited with 1.*ZeroDivisionError"),
     ],
@@ -81,6 +85,19 @@ def test_a_failure_names_its_cause_and_spares_the_next_program(compiler, source,
     with pytest.raises(BackendError, match=words):
         value(compiler, source)
     assert value(compiler, "6 * 7") == "42"
+
+
+def test_the_worker_of_a_parent_that_dies_tidies_up(tmp_path):
+    script = (
+        "import os; from dtypesweep.backends.gpu.worker import Worker; kept = Worker('cuda', []); "
+        "print(*os.listdir(os.environ['TMPDIR']), flush=True); os._exit(9)"
+    )
+    scratch = tmp_path / python("-c", script, env={"TMPDIR": tmp_path}).out.strip()
+    assert scratch != tmp_path
+    deadline = time.monotonic() + 60
+    while scratch.exists() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert not scratch.exists()
 
 
 def test_an_idle_worker_outlives_ctrl_c_and_is_replaced_if_killed(compiler):

@@ -91,3 +91,11 @@ def test_only_a_versioned_library(tmp_path):
         pytest.skip("the system's loader finds a HIP runtime")
     (skip,) = json.loads(run.out)["skipped"]
     assert f"ln -s {tmp_path}/lib/libamdhip64.so.7 {tmp_path}/lib/libamdhip64.so" in skip["reason"]
+
+
+def test_a_stray_versioned_library_does_not_hide_a_broken_one(tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / "libamdhip64.so").write_text("broken")
+    (tmp_path / "libamdhip64.so.5").touch()
+    env = NO_GPUS | {"ROCM_PATH": tmp_path, "LD_LIBRARY_PATH": tmp_path}
+    assert "libamdhip64.so: file too short" in command("--backend", "rocm", env=env).out

@@ -74,8 +74,8 @@ def _llvm_tools(toolchain: Path) -> Path | None:
 
 def _build_key(toolchain: Path) -> str:
     compiler = (toolchain / "lib" / "libhiprtc.so").resolve()
-    digest = hashlib.sha256(os.fsencode(compiler) + repr((_C_FLAGS, _VIEWS)).encode())
-    for pattern in ("runtime/*.[ch]", "device/*.[ch]", "retarget/*.py"):
+    digest = hashlib.sha256(os.fsencode(compiler))
+    for pattern in ("launcher.py", "runtime/*.[ch]", "device/*.[ch]", "retarget/*.py"):
         for source in sorted(_HERE.glob(pattern)):
             digest.update(source.name.encode() + source.read_bytes())
     return digest.hexdigest()[:16]
@@ -115,6 +115,8 @@ def _lay_out(toolchain: Path, build: Path) -> None:
 def _compile(build: Path) -> None:
     runtime = sorted(map(str, _HERE.glob("runtime/*.c")))
     library = ["-D_GNU_SOURCE", "-fvisibility=hidden", "-shared", "-Wl,-Bsymbolic-functions"]
+    # Kernels then link to the copy that is loaded, not to a path, so the cache can be moved.
+    library.append("-Wl,-soname,libhipsim.so")
     _clang(build, *library, *runtime, "-o", "libhipsim.so", "-lm", "-ldl", "-lpthread")
     _clang(build, "-c", "-emit-llvm", "device/intrinsics.c", "-o", "intrinsics.bc")
 

@@ -7,7 +7,7 @@ import pytest
 from dtypesweep.backends.cpu import CpuBackend
 from dtypesweep.backends.gpu import plans
 from dtypesweep.backends.gpu.cuda import nvidia_target
-from dtypesweep.backends.gpu.layout import Tiling
+from dtypesweep.backends.gpu.layout import TEAM, Tiling
 from dtypesweep.backends.gpu.rocm import amd_target
 from dtypesweep.errors import BackendError
 from dtypesweep.formats.registry import select_dtypes
@@ -31,7 +31,7 @@ def test_everything_passes(backend, cli):
     ("target", "processors"),
     [(nvidia_target("sm_90"), 132), (amd_target("gfx942"), 304), (amd_target("gfx1100"), 48)],
 )
-def test_every_linear_variant_is_reached(target, processors):
+def test_every_linear_variant_loops_over_groups_and_is_split(target, processors):
     def variant(program):
         named = dict(program.definitions)
         return program.file, *(named.get(k) for k in ("ROW_TILES", "BLOCK_TOKENS", "SCALE_SUMS"))
@@ -42,10 +42,13 @@ def test_every_linear_variant_is_reached(target, processors):
             tokens, rows, columns = case.take("tokens rows columns")
             tiling = Tiling(case.storage, rows, columns)
             plan = plans.linear(tiling, tokens, case.kernels, target, processors)
-            reached |= {variant(plan.program), (plan.program.file, plan.parts > 1)}
+            vector = plan.program.file == "linear_vector"
+            loops = tiling.steps > plan.threads // TEAM if vector else plan.part_steps > 1
+            if loops and (tiling.groups > 1 or not case.scale) and (vector or plan.parts > 1):
+                reached.add(variant(plan.program))
         storages = [Storage.of(dtype, scale) for scale in ("tensor", "group:32", "group:128")]
         wanted = {variant(p) for p in catalogue(target, storages) if p.file.startswith("linear")}
-        assert wanted | {("linear_tiled", True), ("linear_matrix", True)} <= reached, dtype.name
+        assert wanted <= reached, dtype.name
 
 
 def break_rotary(monkeypatch, damage):
@@ -132,11 +135,16 @@ def test_stored_format_1_dumps_replay(backend, cli):
         assert json.loads(case.read_text())["format"] == 1
 
 
-def test_a_check_that_kills_the_process_is_left_in_the_dump(cli, tmp_path):
+def test_a_check_that_kills_the_process_is_left_in_the_dump_and_fails_junit(cli, tmp_path):
     script = (
         "import os; from dtypesweep.backends.cpu import CpuBackend; "
         "CpuBackend.score = lambda *_: os._exit(9); import dtypesweep.__main__"
     )
-    assert python("-c", script, *ROTARY, "--op", "score", "--dump", tmp_path).code == 9
-    assert [folder.name.split("-")[0] for folder in tmp_path.iterdir()] == ["score"]
-    assert "1 passed" in cli("check", "--backend", "cpu", "--replay", tmp_path).out
+    dump, junit = tmp_path / "dump", tmp_path / "junit.xml"
+    assert cli(*ROTARY, "--junit", junit).code == 0
+    assert (
+        python("-c", script, *ROTARY, "--op", "score", "--dump", dump, "--junit", junit).code == 9
+    )
+    assert [folder.name.split("-")[0] for folder in dump.iterdir()] == ["score"]
+    assert "1 passed" in cli("check", "--backend", "cpu", "--replay", dump).out
+    assert "process ended" in ElementTree.parse(junit).find("testcase/error").get("message")

@@ -139,6 +139,13 @@ def test_absent_hipblaslt_is_a_skip():
     assert (row["status"], row["message"]) == ("skip", "hipBLASLt: cannot load libhipblaslt.so")
 
 
+def test_a_hipblaslt_without_kernels_for_the_chip_is_a_skip():
+    invalid_value = "hipblasLtMatmulAlgoGetHeuristic:0:3"
+    (row,) = on_rocm("gfx942", "check", "--op", "vendor", HIPSIM_FAIL=invalid_value)["results"]
+    assert row["status"] == "skip"
+    assert "HIPBLAS_STATUS_INVALID_VALUE" in row["message"]
+
+
 def test_the_cache_never_changes_a_result(tmp_path):
     def results(cache):
         return on_rocm("gfx942", "--dtype", "float32", DTYPESWEEP_CACHE=cache)["results"]
@@ -153,21 +160,35 @@ def test_the_cache_never_changes_a_result(tmp_path):
     assert results(next(iter(written)) / "not a folder") == first
 
 
-def test_check_stops_at_a_fault_and_dumps_only_its_cause(tmp_path):
-    script = """if True:
+def with_a_wild_stride(operator, *arguments, **settings):
+    script = f"""if True:
         from dataclasses import replace
         from dtypesweep.backends.gpu.backend import GpuBackend as B
-        right = B.rotary
-        B.rotary = lambda b, x, *rest: right(b, replace(x, stride=x.stride * 2), *rest)
+        right = B.{operator}
+        B.{operator} = lambda b, x, *a, **k: right(b, replace(x, stride=1 << 28), *a, **k)
         import dtypesweep.__main__"""
+    return python("-c", script, *arguments, base=environment("gfx942", **settings))
+
+
+def test_doctor_names_the_fault_and_not_the_tidying_after_it():
+    row = with_a_wild_stride("linear", "doctor", "--format", "json").json["results"][0]
+    assert "hipErrorIllegalAddress" in row["message"]
+    assert not any(word in row["message"] for word in ("Destroy", "Free", "Unload"))
+
+
+def test_check_stops_at_a_fault_and_dumps_only_its_cause(tmp_path):
     options = "--op", "rotary,score", "--backend", "rocm", "--format", "json", "--dump", tmp_path
-    run = python("-c", script, "check", *options, base=environment("gfx942"))
+    run = with_a_wild_stride("rotary", "check", *options, HSA_OVERRIDE_GFX_VERSION="9.4.2")
     (row,) = run.json["results"]
     assert (run.code, row["status"], run.json["complete"]) == (1, "error", False)
     assert "hipErrorIllegalAddress" in row["message"]
     assert run.json["error"].startswith(f"stopped after `{row['name']}`")
     assert run.json["error"].endswith("checks not run: 5")
-    assert [folder.name.split("-")[0] for folder in tmp_path.iterdir()] == ["rotary"]
+    (folder,) = tmp_path.iterdir()
+    dumped = json.loads((folder / "case.json").read_text())
+    assert dumped["case"]["op"] == "rotary"
+    assert "=9.4.2 is set" in dumped["report"]["warnings"][0]
+    assert "libhiprtc.so" in dumped["report"]["versions"]["hiprtc"]
 
 
 def test_check_goes_on_after_an_error_that_the_device_survives():

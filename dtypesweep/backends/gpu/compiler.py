@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from dtypesweep.backends.gpu import cache
 from dtypesweep.backends.gpu.driver import Driver, Target
 from dtypesweep.backends.gpu.source import Program
-from dtypesweep.backends.gpu.worker import Worker
+from dtypesweep.backends.gpu.worker import Crash, Worker
 from dtypesweep.errors import BackendError
 from dtypesweep.parallel import core_count
 
 _MOST_WORKERS = 16
+_EMPTY_KERNEL = 'extern "C" __global__ void nothing() {}'
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,16 @@ class Compiler:
             with self._worker() as worker:
                 code, log = worker.compile(source)
         except (BackendError, OSError) as error:
-            target = self._target.name
-            raise BackendError(f"cannot compile {program} for {target}: {error}") from error
+            message = f"cannot compile {program} for {self._target.name}: {error}"
+            if isinstance(error, Crash) and self._crashes_on_nothing():
+                message += "; this release does not know that target"
+            raise BackendError(message) from error
         return log.replace("\0", "").encode() + b"\0" + code
+
+    def _crashes_on_nothing(self) -> bool:
+        try:
+            with self._worker() as worker:
+                worker.compile(_EMPTY_KERNEL)
+        except (BackendError, OSError) as error:
+            return isinstance(error, Crash)
+        return False

@@ -12,6 +12,8 @@ from dtypesweep.backends.gpu.rocm import RocmDriver, bindings, checked
 from dtypesweep.errors import BackendError, BackendUnavailable
 
 _MOST_WORKSPACE_BYTES = 32 << 20
+# INVALID_VALUE is what it answers when it was built without kernels for the chip.
+_UNSUPPORTED_CHIP = "STATUS_INVALID_VALUE", "STATUS_NOT_SUPPORTED", "STATUS_ARCH_MISMATCH"
 
 
 def _open_library() -> tuple[Any, Any]:
@@ -28,6 +30,18 @@ def _open_library() -> tuple[Any, Any]:
     if int(status):
         raise BackendError(f"hipblasLtCreate failed: {status.name}")
     return library, handle
+
+
+def _find_algorithm(library: Any, *arguments: object) -> None:
+    absence = "it has no float32 algorithm with bias and ReLU for this GPU"
+    try:
+        found = checked(library, "hipblasLtMatmulAlgoGetHeuristic", *arguments)
+    except BackendError as error:
+        if str(error).endswith(_UNSUPPORTED_CHIP):
+            raise BackendUnavailable(f"{absence}: {error}") from error
+        raise
+    if not found:
+        raise BackendUnavailable(absence)
 
 
 def linear_bias_relu(backend: GpuBackend, x: Tensor, w: Tensor, bias: Tensor, out: Tensor) -> None:
@@ -64,8 +78,7 @@ def linear_bias_relu(backend: GpuBackend, x: Tensor, w: Tensor, bias: Tensor, ou
         configure("MatmulPreference", preference, key, ctypes.c_uint64(_MOST_WORKSPACE_BYTES))
         best = lt.hipblasLtMatmulHeuristicResult_t()
         problem = handle, product, a, b, d, d
-        if not checked(lt, "hipblasLtMatmulAlgoGetHeuristic", *problem, preference, 1, best):
-            raise BackendUnavailable("it has no float32 algorithm with bias and ReLU here")
+        _find_algorithm(lt, *problem, preference, 1, best)
 
         driver = cast(RocmDriver, backend.runtime.driver)
         workspace = backend.runtime.memory.take(best.workspaceSize), best.workspaceSize

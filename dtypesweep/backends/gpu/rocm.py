@@ -24,7 +24,7 @@ from dtypesweep.errors import BackendError, BackendUnavailable
 
 _RUNTIME = "libamdhip64.so"
 _OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
-_CORES = {"gfx90a|gfx94.|gfx950": "mfma", "gfx11..": "wmma11", "gfx120.": "wmma12"}
+_CORES = {"gfx90a|gfx94.|gfx950": "mfma", "gfx11[05].": "wmma11", "gfx120.": "wmma12"}
 
 
 def amd_target(name: str) -> Target:
@@ -67,8 +67,9 @@ def _unloadable(error: RuntimeError) -> BackendUnavailable:
     folders += map(Path, filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)))
     folders += [Path("/usr/lib64"), Path("/usr/lib/x86_64-linux-gnu")]
     for folder in folders:
-        versioned = sorted(folder.glob(f"{_RUNTIME}.*"))
-        if versioned and not (folder / _RUNTIME).exists():
+        if (folder / _RUNTIME).exists():
+            break
+        if versioned := sorted(folder.glob(f"{_RUNTIME}.*")):
             cure = f"ln -s {versioned[0]} {folder / _RUNTIME}, and the same for libhiprtc.so"
             reason = f"{versioned[0]} exists, but hip-python opens only {_RUNTIME}: run {cure}"
             return BackendUnavailable(reason, cure)
@@ -99,6 +100,7 @@ class RocmDriver(Driver):
         self._owned = ExitStack()
         self.stream: Handle = None
         self._loaded = False
+        self._images: list[bytes] = []
 
     @cached_property
     def _hip(self) -> Any:
@@ -138,7 +140,7 @@ class RocmDriver(Driver):
         return {
             name: f"{number // 10**7}.{number // 10**5 % 100}.{number % 10**5}"
             for name, number in numbers.items()
-        }
+        } | {"hiprtc": " ".join(path.name for path in self._compiler_files())}
 
     def warnings(self) -> tuple[str, ...]:
         if _OVERRIDE not in os.environ:
@@ -153,12 +155,15 @@ class RocmDriver(Driver):
         named = library_path("amdhip64")
         return named if os.path.isabs(named) else str(next(iter(loaded_libraries(_RUNTIME)), named))
 
+    def _compiler_files(self) -> list[Path]:
+        """hiprtcVersion stays the same across releases, so it serves only to load the library."""
+        self._rtc("hiprtcVersion")
+        paths = {Path(library_path("hiprtc")).resolve(), *loaded_libraries("libhiprtc")}
+        return sorted(path for path in paths if path.exists())
+
     def compiler(self) -> str:
-        # hiprtcVersion stays the same across releases; the file does not.
-        version = self._rtc("hiprtcVersion")
-        paths = [Path(library_path("hiprtc")).resolve(), *loaded_libraries("libhiprtc")]
-        files = sorted({f"{path.name} {path.stat().st_size}" for path in paths if path.exists()})
-        return f"hipRTC {version} {files}"
+        files = sorted({f"{path.name} {path.stat().st_size}" for path in self._compiler_files()})
+        return f"hipRTC {self._rtc('hiprtcVersion')} {files}"
 
     def options(self, target: Target) -> list[str]:
         return [
@@ -210,6 +215,7 @@ class RocmDriver(Driver):
         self._owned.callback(self._call, "hipStreamDestroy", self.stream)
 
     def close(self) -> None:
+        self._images.clear()
         self._owned.close()
 
     def free_bytes(self) -> int:
@@ -238,6 +244,8 @@ class RocmDriver(Driver):
         self._call("hipStreamSynchronize", self.stream)
 
     def load_module(self, code: bytes) -> Handle:
+        # HIP keeps a pointer to the image, where CUDA copies it.
+        self._images.append(code)
         return self._call("hipModuleLoadData", code)
 
     def unload_module(self, module: Handle) -> None:

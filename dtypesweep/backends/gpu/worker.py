@@ -6,6 +6,7 @@ standard input, and a reply comes back for each.
 
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -20,6 +21,10 @@ from dtypesweep.errors import BackendError, DtypesweepError
 _LOG_CHARACTERS = 2000
 
 
+class Crash(BackendError):
+    """The compiler died of a fault of its own."""
+
+
 class Worker:
     def __init__(self, vendor: str, options: list[str]) -> None:
         # Its own, so that a compiler that dies leaves no files behind.
@@ -28,7 +33,7 @@ class Worker:
         import_path = os.pathsep.join(map(os.path.abspath, sys.path))
         with self._complaints.open("wb") as complaints:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, vendor, *options],
+                [sys.executable, "-P", "-m", __name__, self._scratch.name, vendor, *options],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=complaints,
@@ -48,25 +53,23 @@ class Worker:
             self._requests.flush()
             code, log = pickle.load(self._replies)
         except (OSError, EOFError, pickle.UnpicklingError) as error:
-            raise BackendError(self._cause_of_death()) from error
+            raise self._death() from error
         if code is None:
             raise BackendError(log[:_LOG_CHARACTERS])
         return code, log
 
-    def _cause_of_death(self) -> str:
+    def _death(self) -> BackendError:
         # One that is still running has garbled a reply.
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
         self.kill()
         status = self._process.wait()
-        if -status in (signal.SIGSEGV, signal.SIGABRT):
-            return (
-                f"the compiler crashed (signal {-status}): "
-                "this release probably does not know that target"
-            )
         last_words = self._complaints.read_text(errors="replace").strip()[-_LOG_CHARACTERS:]
+        detail = f": {last_words}" if last_words else ""
+        if -status in (signal.SIGSEGV, signal.SIGABRT):
+            return Crash(f"the compiler crashed (signal {-status}){detail}")
         ending = f"was killed by signal {-status}" if status < 0 else f"exited with {status}"
-        return f"the compiler {ending}" + (f": {last_words}" if last_words else "")
+        return BackendError(f"the compiler {ending}{detail}")
 
     def kill(self) -> None:
         """Safe while another thread waits in `compile`."""
@@ -81,14 +84,14 @@ class Worker:
         self._scratch.cleanup()
 
 
-def _serve(vendor: str, *options: str) -> None:
+def _serve(scratch: str, vendor: str, *options: str) -> None:
     # Ctrl-C reaches the whole process group, and the parent may choose to carry on.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # Whatever the compiler prints must stay out of the replies.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     driver = driver_class(vendor)()
-    with suppress(EOFError):
+    with suppress(EOFError, BrokenPipeError):
         while True:
             source = pickle.load(sys.stdin.buffer)
             reply: tuple[bytes | None, str]
@@ -98,6 +101,8 @@ def _serve(vendor: str, *options: str) -> None:
                 reply = None, str(error)
             pickle.dump(reply, replies)
             replies.flush()
+    # The parent has died, or it would have killed this process and tidied up itself.
+    shutil.rmtree(scratch, ignore_errors=True)
 
 
 if __name__ == "__main__":

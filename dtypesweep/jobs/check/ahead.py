@@ -21,7 +21,7 @@ def _programs(backend: GpuBackend, case: Case) -> list[Program]:
         case "decode" | "embed":
             return [plans.format_program("embed", case.storage)]
         case "encode":
-            return [plans.format_program("encode", case.storage)]
+            return [plans.format_program(file, case.storage) for file in ("encode", "embed")]
         case "linear" if case.kernels in backend.kernel_choices:
             return [_linear(backend, case, *case.take("rows columns"))]
         case "block":

@@ -28,6 +28,8 @@ from dtypesweep.reference.operators import SCAN_TOLERANCE
 _LENGTHS = (*range(1, 10), 15, 16, 17, 31, 32, 33, 65)
 _EPSILON = 1e-5
 _EXTREME = 100
+# Softplus and SiLU are tiny here, and their errors show only when nothing larger is beside them.
+_FAINT = -16
 
 
 def _cases(op: str, names: str, *rows: tuple[Any, ...]) -> Iterator[Case]:
@@ -53,6 +55,7 @@ def cases() -> Iterator[Case]:
         (1, 2, PAST_A_GRID_SIDE, 4),
         (PAST_A_GRID_SIDE, 1, 1, 4),
     )
+    yield from _cases("conv", "sequences length channels taps faint", (2, 9, 65, 4, True))
     yield from _cases(
         "scan",
         "sequences length channels heads groups states mamba2 extreme",
@@ -64,6 +67,8 @@ def cases() -> Iterator[Case]:
         (1, 2, PAST_A_GRID_SIDE, PAST_A_GRID_SIDE, 1, 1, False),
         (PAST_A_GRID_SIDE, 1, 1, 1, 1, 1, False),
     )
+    sizes = "sequences length channels heads groups states mamba2 faint"
+    yield from _cases("scan", sizes, (1, 9, 65, 65, 1, 16, False, True))
     turn = "tokens heads head_width rotated pairing start"
     yield from _cases(
         "rotary", turn, (5, 3, 64, 64, 64, 0), (33, 2, 66, 16, 16, 7), (3, 2, 64, 16, 64, 1000003)
@@ -97,6 +102,8 @@ def make_conv(case: Case, random: Generator) -> Arrays:
     }
     if "extreme" in case.sizes:
         return arrays | {"bias": np.sign(normal(random, 1, channels)) * _EXTREME}
+    if "faint" in case.sizes:
+        return arrays | {"bias": normal(random, 1, channels) + _FAINT}
     return arrays | ({"bias": normal(random, 1, channels)} if length % 2 else {})
 
 
@@ -130,6 +137,9 @@ def make_scan(case: Case, random: Generator) -> Arrays:
         arrays |= {"skip": normal(random, 1, heads), "gate": normal(random, tokens, channels)}
     if "extreme" in case.sizes:
         arrays |= {name: np.sign(arrays[name]) * _EXTREME for name in ("delta", "gate")}
+    if "faint" in case.sizes:
+        arrays |= {name: arrays[name] + _FAINT for name in ("delta", "gate")}
+        arrays |= {name: np.zeros_like(arrays[name]) for name in ("state", "skip")}
     return arrays
 
 
@@ -180,7 +190,8 @@ def make_score(case: Case, random: Generator) -> Arrays:
     master = normal(random, tokens, vocabulary) * 30
     logits = master + normal(random, tokens, vocabulary)
     logits[0] = master[0, ::-1]
-    logits[-1, [3, 9]] = master[-1, [3, 17]] = 900  # the first of equal peaks wins
+    # The first of equal peaks wins, whether they fall to one thread or to two.
+    logits[-1, 9] = logits[-1, 3::128] = master[-1, [3, 17]] = 900
     targets = random.integers(0, vocabulary, (tokens, 1), np.int32)
     return {"logits": logits, "master": master, "targets": targets}
 

@@ -19,18 +19,20 @@ from dtypesweep.reference import operators as reference
 
 # Groups of 48 end in the middle of what one thread decodes, and leave a short last group.
 _ODD_GROUP = "group:48"
-# (kernels, scale, tokens, rows, columns): between them, every variant of every linear kernel.
+# (kernels, scale, tokens, rows, columns). Between them, every variant of every linear kernel goes
+# round its loop over columns, past several groups, and is split across blocks if it can be.
 _LINEAR_SHAPES = (
-    ("portable", "group:128", 2, 4999, 300),
-    ("portable", _ODD_GROUP, 1, 2500, 130),
+    ("portable", "group:128", 8, 523, 2100),
+    ("portable", _ODD_GROUP, 7, 300, 2100),
     ("portable", _ODD_GROUP, 3, 37, 2300),
     ("portable", "tensor", 2, 33, 31),
-    ("portable", _ODD_GROUP, 131, 129, 65),
-    ("portable", "channel", 9, 63, 1100),
+    ("portable", "group:128", 131, 129, 161),
+    ("portable", _ODD_GROUP, 9, 63, 1100),
     ("matrix", "group:128", 17, 263, 1100),
-    ("matrix", "channel", 65, 257, 391),
-    ("matrix", "group:32", 5, 65, 97),
-    ("matrix", _ODD_GROUP, 33, 31, 161),
+    ("matrix", "group:128", 65, 257, 161),
+    ("matrix", "group:128", 33, 31, 1000),
+    ("matrix", "group:32", 5, 65, 1000),
+    ("matrix", _ODD_GROUP, 33, 31, 1000),
 )
 
 
@@ -117,15 +119,19 @@ def make_decode(case: Case, random: Generator) -> Arrays:
     return _stored(Encoded(storage, shape, stream, scales, offsets))
 
 
+def _gathered(bench: Bench, matrix: object, encoded: Encoded, ids: Array) -> Output:
+    backend, expected = bench.backend, decode(encoded)[ids]
+    out = bench.output(*expected.shape)
+    backend.embed(matrix, backend.upload(ids.astype(np.int32)[:, None]), out)
+    return Output("values", backend.read(out), expected, exact=True)
+
+
 def run_gather(bench: Bench, case: Case, arrays: Arrays) -> list[Output]:
     encoded = _encoded(case, arrays)
     ids = arrays.get("ids", np.arange(encoded.shape[0]))
     if ids.min() < 0 or ids.max() >= encoded.shape[0]:
         raise ValueError("a token id is outside the matrix")
-    backend, expected = bench.backend, decode(encoded)[ids]
-    out = bench.output(*expected.shape)
-    backend.embed(backend.load(encoded), backend.upload(ids.astype(np.int32)[:, None]), out)
-    return [Output("values", backend.read(out), expected, exact=True)]
+    return [_gathered(bench, bench.backend.load(encoded), encoded, ids)]
 
 
 def make_encode(case: Case, random: Generator) -> Arrays:
@@ -151,7 +157,11 @@ def run_encode(bench: Bench, case: Case, arrays: Arrays) -> list[Output]:
         np.array(hashes, np.uint64)[:, None].view(np.uint32).astype(np.float64)
         for hashes in (bench.backend.hash_matrix(matrix), hash_matrix(encoded))
     )
-    return [Output("hashes of codes, scales and offsets", found, expected, exact=True)]
+    # The values say which weight is wrong, and the hashes see what decoding would hide.
+    return [
+        _gathered(bench, matrix, encoded, np.arange(source.shape[0])),
+        Output("hashes of codes, scales and offsets", found, expected, exact=True),
+    ]
 
 
 def _encoded_weights(case: Case, random: Generator) -> Arrays:

@@ -80,6 +80,8 @@ def select(dtypes: list[DType], ops: Iterable[str], kernels: str | None = None) 
     for dtype in dtypes:
         first = dtype is dtypes[0]
         cases += [*stored.cases(dtype, first), *block_checks.cases(dtype, first)]
+    # A crash inside the vendor's library must not cost the other checks.
+    cases.sort(key=lambda case: case.op == "vendor")
     chosen = (case for case in cases if not kernels or case.kernels in (None, kernels))
     return [(case, None) for case in chosen if case.op in wanted]
 
@@ -172,7 +174,7 @@ def check(
             return report
         default, available = backend.kernels, backend.kernel_choices
         report.kernels = choice.kernels or ",".join(available)
-        where = {name: getattr(report, name) for name in ("backend", "device", "versions")}
+        where = {k: getattr(report, k) for k in ("backend", "device", "versions", "warnings")}
         if isinstance(backend, GpuBackend):
             compile_ahead(backend, (case for case, dumped in jobs if dumped is None))
         for case, dumped in jobs:

@@ -1,0 +1,92 @@
+"""`check` notices bugs that are planted in the real kernels."""
+
+import pytest
+
+from tests.helpers import python
+from tests.hipsim.launcher import environment
+
+pytestmark = pytest.mark.toolchain
+
+WRONG, FAULT = "fail: ", "hipErrorIllegalAddress"
+# name: (op, file, right text, wrong text, what the first failure says)
+MUTANTS = {
+    "a dropped barrier": (
+        "scan",
+        "scan.hip",
+        "now.mixers[i];\n    }\n    __syncthreads();",
+        "now.mixers[i];\n    }",
+        WRONG,
+    ),
+    "a wave taken for 32 wide": ("rmsnorm", "reduce.h", "lanes = WAVE / 2", "lanes = 16", WRONG),
+    "a read past the end": ("rmsnorm", "rmsnorm.hip", "column < width ? x(", "true ? x(", FAULT),
+    "only one tile fetched ahead": (
+        "linear",
+        "linear_vector.hip",
+        "tile < ROW_TILES; ++tile) {\n      next",
+        "tile < (step < teams ? ROW_TILES : 1); ++tile) {\n      next",
+        WRONG,
+    ),
+    "the first step's scales": (
+        "linear",
+        "linear_tiled.hip",
+        "first_column(index,",
+        "first_column(r,",
+        WRONG,
+    ),
+    "the first step's sums scaled": (
+        "linear",
+        "linear_matrix.hip",
+        "row.affine(step * STEP)",
+        "row.affine(BLOCK_TOKENS == 64 ? 0 : step * STEP)",
+        WRONG,
+    ),
+    "a part's inputs from the start": (
+        "linear",
+        "linear_matrix.hip",
+        "(token_steps + share.first_step)",
+        "(token_steps + (BLOCK_TOKENS == 64 ? 0 : share.first_step))",
+        WRONG,
+    ),
+    "the third term dropped": (
+        "linear",
+        "linear_matrix.hip",
+        "term = INPUT_TERMS - 1;",
+        "term = 1;",
+        WRONG,
+    ),
+    "a naive softplus": (
+        "scan",
+        "activations.h",
+        "fmaf(s, series, fmaxf(x, 0.0f))",
+        "logf(1.0f + small) + fmaxf(x, 0.0f)",
+        WRONG,
+    ),
+    "a silu that cancels": (
+        "conv",
+        "activations.h",
+        "x * (x < 0.0f ? small : 1.0f) * fast_reciprocal(1.0f + small)",
+        "x < 0 ? x - x / (1 + small) : x / (1 + small)",
+        WRONG,
+    ),
+    "the last of equal peaks": (
+        "score",
+        "score.hip",
+        "row[i] > own.value",
+        "row[i] >= own.value",
+        WRONG,
+    ),
+    "the first group's range": ("encode", "encode.hip", "group_of(column)", "0", ": values ["),
+}
+IN_EVERY_RUN = 3
+
+
+def pytest_generate_tests(metafunc):
+    count = None if metafunc.config.getoption("everything") else IN_EVERY_RUN
+    metafunc.parametrize("name", list(MUTANTS)[:count])
+
+
+def test_a_planted_bug_is_noticed(name):
+    op, *change, words = MUTANTS[name]
+    run = python("-m", "tests.rocm.mutate", *change, "uint4", op, base=environment("gfx942"))
+    assert run.code == 0, run.err
+    assert words in run.out
