@@ -75,6 +75,13 @@ MUTANTS = {
         "row[i] >= own.value",
         WRONG,
     ),
+    "only a thread's last scale hashed": (
+        "encode",
+        "encode.hip",
+        "scales +=",
+        "scales =",
+        ": hashes",
+    ),
     "the first group's range": ("encode", "encode.hip", "group_of(column)", "0", ": values ["),
 }
 IN_EVERY_RUN = 3

@@ -35,6 +35,8 @@ from dtypesweep.formats.storage import Storage
 
 _ELEMENTWISE = Program.of("elementwise")
 _STREAM_BLOCK_BYTES = 16 << 10
+# Several words a thread, so that a small matrix goes round the same loops as a large one.
+_DIGEST_BLOCK_BYTES = 32 << 10
 
 
 def describe(device: Device) -> dict[str, object]:
@@ -151,7 +153,7 @@ class GpuBackend(Backend[Tensor, Matrix]):
 
     def hash_matrix(self, matrix: Matrix) -> MatrixHash:
         tiling = matrix.tiling
-        blocks = min(ceil_div(tiling.sizes[0], 8 * 256), 8 * self.device.processors)
+        blocks = min(ceil_div(tiling.sizes[0], _DIGEST_BLOCK_BYTES), 8 * self.device.processors)
         plan = Plan(format_program("encode", tiling.storage), blocks, 256)
         with self.scope():
             sums = self.runtime.pointer(blocks * 3 * 8)

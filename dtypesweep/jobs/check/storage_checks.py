@@ -47,7 +47,7 @@ def cases(dtype: DType, first: bool) -> Iterator[Case]:
     for scale in (
         ("tensor", "channel", _ODD_GROUP) if dtype.family.scale_bytes == 4 else ("tensor",)
     ):
-        yield _case("encode", dtype, scale, rows=19, columns=301)
+        yield _case("encode", dtype, scale, rows=67, columns=301)
     for tokens in (33, PAST_A_GRID_SIDE)[: 1 + first]:
         yield _case("embed", dtype, _ODD_GROUP, tokens=tokens, rows=65, columns=37)
     for kernels, scale, tokens, rows, columns in _LINEAR_SHAPES:
