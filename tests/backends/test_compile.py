@@ -22,8 +22,8 @@ def compiled(arch, dtypes, **env):
 @pytest.mark.toolchain
 @pytest.mark.parametrize("arch", TARGETS)
 def test_hiprtc_compiles_every_kernel_without_spills(request, arch):
-    everything = arch in EVERY_DTYPE_ON or request.config.getoption("everything")
-    rows = compiled(arch, "all,extended" if everything else ONE_OF_EACH_FAMILY)
+    usual = "all,mxfp4" if arch in EVERY_DTYPE_ON else ONE_OF_EACH_FAMILY
+    rows = compiled(arch, "all,extended" if request.config.getoption("everything") else usual)
     matrix = set() if arch in ("gfx906", "gfx1030") else {"linear_matrix", "split_inputs"}
     assert {row["kernel"] for row in rows} == KERNELS | matrix
     assert all(row["registers"] > 0 for row in rows)
