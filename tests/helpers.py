@@ -18,6 +18,7 @@ CHECKPOINTS = {
 }
 # One short window on the CPU.
 QUICK = ("--text", TEXT, "--max-tokens", 32, "--backend", "cpu")
+WITHOUT_CORES = "gfx906", "gfx1030"
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.helpers import command
+from tests.helpers import WITHOUT_CORES, command
 from tests.hipsim.launcher import find_toolchain
 
 ONE_OF_EACH_FAMILY = "float16,fp8e4m3,nf4,int3,uint4,binary"
@@ -24,7 +24,7 @@ def compiled(arch, dtypes, **env):
 def test_hiprtc_compiles_every_kernel_without_spills(request, arch):
     usual = "all,mxfp4" if arch in EVERY_DTYPE_ON else ONE_OF_EACH_FAMILY
     rows = compiled(arch, "all,extended" if request.config.getoption("everything") else usual)
-    matrix = set() if arch in ("gfx906", "gfx1030") else {"linear_matrix", "split_inputs"}
+    matrix = set() if arch in WITHOUT_CORES else {"linear_matrix", "split_inputs"}
     assert {row["kernel"] for row in rows} == KERNELS | matrix
     assert all(row["registers"] > 0 for row in rows)
     assert [row for row in rows if row["spilled_bytes"]] == []

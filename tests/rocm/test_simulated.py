@@ -5,7 +5,7 @@ import json
 import pytest
 
 from dtypesweep import sweep
-from tests.helpers import CHECKPOINTS, DATA, TEXT, command, python
+from tests.helpers import CHECKPOINTS, DATA, TEXT, WITHOUT_CORES, command, python
 from tests.hipsim.launcher import ARCHES, environment
 
 pytestmark = pytest.mark.toolchain
@@ -16,7 +16,6 @@ DTYPES = {
     "gfx1100": "uint3,complex128,mxfp4,nf4,ternary,binary",
     "gfx1201": "uint4,bfloat16,fp6,nf4,int32,binary",
 }
-WITHOUT_CORES = "gfx906", "gfx1030"
 
 
 def pytest_generate_tests(metafunc):

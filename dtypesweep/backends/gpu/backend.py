@@ -172,9 +172,9 @@ class GpuBackend(Backend[Tensor, Matrix]):
         plan = Plan(Program.of("rmsnorm"), x.shape[0] * groups, 256)
         self._launch(plan, x, weight, out, groups, x.shape[1] // groups, float(epsilon))
 
-    def plan(self, tiling: Tiling, tokens: int) -> LinearPlan:
-        device = self.device
-        return plans.linear(tiling, tokens, self.kernels, device.target, device.processors)
+    def plan(self, tiling: Tiling, tokens: int, kernels: str | None = None) -> LinearPlan:
+        device, kernels = self.device, kernels or self.kernels
+        return plans.linear(tiling, tokens, kernels, device.target, device.processors)
 
     def linear(
         self,

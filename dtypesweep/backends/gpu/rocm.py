@@ -137,10 +137,11 @@ class RocmDriver(Driver):
     def versions(self) -> dict[str, str]:
         calls = {"hip_runtime": "hipRuntimeGetVersion", "hip_driver": "hipDriverGetVersion"}
         numbers = {name: self._call(call) for name, call in calls.items()}
+        _, compiler_files = self._hiprtc()
         return {
             name: f"{number // 10**7}.{number // 10**5 % 100}.{number % 10**5}"
             for name, number in numbers.items()
-        } | {"hiprtc": " ".join(path.name for path in self._compiler_files())}
+        } | {"hiprtc": " ".join(path.name for path in compiler_files)}
 
     def warnings(self) -> tuple[str, ...]:
         if _OVERRIDE not in os.environ:
@@ -155,15 +156,16 @@ class RocmDriver(Driver):
         named = library_path("amdhip64")
         return named if os.path.isabs(named) else str(next(iter(loaded_libraries(_RUNTIME)), named))
 
-    def _compiler_files(self) -> list[Path]:
-        """hiprtcVersion stays the same across releases, so it serves only to load the library."""
-        self._rtc("hiprtcVersion")
+    def _hiprtc(self) -> tuple[list[int], list[Path]]:
+        """Its version stays the same across releases; its files, known once it loads, do not."""
+        version = self._rtc("hiprtcVersion")
         paths = {Path(library_path("hiprtc")).resolve(), *loaded_libraries("libhiprtc")}
-        return sorted(path for path in paths if path.exists())
+        return version, sorted(path for path in paths if path.exists())
 
     def compiler(self) -> str:
-        files = sorted({f"{path.name} {path.stat().st_size}" for path in self._compiler_files()})
-        return f"hipRTC {self._rtc('hiprtcVersion')} {files}"
+        version, paths = self._hiprtc()
+        files = sorted({f"{path.name} {path.stat().st_size}" for path in paths})
+        return f"hipRTC {version} {files}"
 
     def options(self, target: Target) -> list[str]:
         return [

@@ -11,9 +11,8 @@ from dtypesweep.jobs.check.case import Case
 
 
 def _linear(backend: GpuBackend, case: Case, rows: int, columns: int) -> Program:
-    tiling, device = Tiling(case.storage, rows, columns), backend.device
-    kernels, tokens = case.kernels or backend.kernels, case.sizes["tokens"]
-    return plans.linear(tiling, tokens, kernels, device.target, device.processors).program
+    tiling = Tiling(case.storage, rows, columns)
+    return backend.plan(tiling, case.sizes["tokens"], case.kernels).program
 
 
 def _programs(backend: GpuBackend, case: Case) -> list[Program]:

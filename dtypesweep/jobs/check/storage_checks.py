@@ -119,9 +119,8 @@ def make_decode(case: Case, random: Generator) -> Arrays:
     return _stored(Encoded(storage, shape, stream, scales, offsets))
 
 
-def _gathered(bench: Bench, matrix: object, encoded: Encoded, ids: Array) -> Output:
-    backend, expected = bench.backend, decode(encoded)[ids]
-    out = bench.output(*expected.shape)
+def _gathered(bench: Bench, matrix: object, ids: Array, expected: Array) -> Output:
+    backend, out = bench.backend, bench.output(*expected.shape)
     backend.embed(matrix, backend.upload(ids.astype(np.int32)[:, None]), out)
     return Output("values", backend.read(out), expected, exact=True)
 
@@ -131,7 +130,8 @@ def run_gather(bench: Bench, case: Case, arrays: Arrays) -> list[Output]:
     ids = arrays.get("ids", np.arange(encoded.shape[0]))
     if ids.min() < 0 or ids.max() >= encoded.shape[0]:
         raise ValueError("a token id is outside the matrix")
-    return [_gathered(bench, bench.backend.load(encoded), encoded, ids)]
+    expected = decode(encoded)[ids]
+    return [_gathered(bench, bench.backend.load(encoded), ids, expected)]
 
 
 def make_encode(case: Case, random: Generator) -> Arrays:
@@ -159,7 +159,7 @@ def run_encode(bench: Bench, case: Case, arrays: Arrays) -> list[Output]:
     )
     # The values say which weight is wrong, and the hashes see what decoding would hide.
     return [
-        _gathered(bench, matrix, encoded, np.arange(source.shape[0])),
+        _gathered(bench, matrix, np.arange(source.shape[0]), decode(encoded)),
         Output("hashes of codes, scales and offsets", found, expected, exact=True),
     ]
 
