@@ -52,9 +52,10 @@ def test_checkpoint_logits(backend, name):
 
 
 def test_mse_rescues_ternary(backend):
-    (row,) = sweep("ternary", model=MAMBA, text=TEXT, fit="mse", backend=backend).results
-    assert row.status == "pass"
-    assert row.perplexity <= 50
+    report = sweep("ternary", model=MAMBA, text=TEXT, fit="mse", backend=backend)
+    unfitted = expected("mamba")["scales"]["group:128"]["ternary"]["perplexity"]
+    assert report.ok
+    assert report.results[0].perplexity < 2 * report.master_perplexity < unfitted / 5
 
 
 def test_seeded_weights_are_as_pinned(backend):
