@@ -3,7 +3,9 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+
+from dtypesweep.errors import InputError
 
 Array = NDArray[Any]
 
@@ -11,6 +13,13 @@ WORD_MASK = (1 << 64) - 1
 _POSITION_STEP = 0x9E3779B97F4A7C15
 _CACHED_WORDS = 1 << 15
 _POSITION_KEYS = np.arange(1, _CACHED_WORDS + 1, dtype=np.uint64) * np.uint64(_POSITION_STEP)
+
+
+def as_array(values: ArrayLike, name: str) -> Array:
+    try:
+        return np.asarray(values)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"{name} is not an array: {str(error)[:200]}") from error
 
 
 def mix(words: Array) -> Array:

@@ -1,6 +1,7 @@
 """The errors and warnings that callers can tell apart."""
 
 import difflib
+import warnings
 from collections.abc import Iterable
 
 
@@ -10,6 +11,10 @@ class DtypesweepError(Exception):
 
 class InputError(DtypesweepError, ValueError):
     """A bad argument or a bad file. The message names the cause."""
+
+
+class CheckpointChanged(InputError):
+    """A file of weights was written to after it was first read."""
 
 
 class BackendError(DtypesweepError):
@@ -31,6 +36,10 @@ class NoGpu(BackendUnavailable):
 
 class DtypesweepWarning(UserWarning):
     """Something changed the result without stopping it, such as a saturated weight."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, DtypesweepWarning, stacklevel=2)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -2,6 +2,7 @@
 
 // clang-format off
 #include "portable.h"
+#include "activations.h"
 #include "epilogue.h"
 // clang-format on
 
@@ -11,6 +12,13 @@ KERNEL(THREADS, 1) copy_view(View source, View out, int rows, int columns) {
   begin_kernel();
   const i64 row = global_thread() / columns, column = global_thread() % columns;
   if (row < rows) out(row, column) = source(row, column);
+}
+
+// For the few models that gate after their norm. The others gate within the scan.
+KERNEL(THREADS, 1) apply_gate(View gate, View out, int rows, int columns) {
+  begin_kernel();
+  const i64 row = global_thread() / columns, column = global_thread() % columns;
+  if (row < rows) out(row, column) *= silu(gate(row, column));
 }
 
 // Finishes a linear whose steps were split (split.h).

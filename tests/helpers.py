@@ -6,6 +6,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from safetensors.numpy import load_file, save_file
+
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
 MAMBA = ROOT / "examples" / "mamba"
@@ -70,3 +72,10 @@ def copy_checkpoint(name, to):
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(folder, change):
+    """`change` alters the dictionary of a checkpoint's tensors in place."""
+    tensors = load_file(folder / "model.safetensors")
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")

@@ -61,3 +61,47 @@ def test_torch_files_may_be_strided_shared_and_mixed(tmp_path):
     assert master.architecture.tied
     for name, tensor in master.tensors.items():
         np.testing.assert_array_equal(tensor.read().ravel(), state[name].float().flatten())
+
+
+class NotToBeRun:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+def training_checkpoint(model, tmp_path):
+    import torch
+
+    optimizer = torch.optim.Adam(model.requires_grad_().parameters(), lr=0)
+    model(torch.tensor([[1, 2, 3]])).logits.sum().backward()
+    optimizer.step()
+    return {
+        "state_dict": {f"model._orig_mod.{k}": v for k, v in model.state_dict().items()},
+        "optimizer_states": [optimizer.state_dict()],
+        "rng": (torch.get_rng_state(), np.random.get_state()),
+        "hyper_parameters": NotToBeRun(tmp_path / "ran"),
+        "step": torch.tensor(7),
+    }
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        training_checkpoint,
+        lambda model, _: {"run": {"best": {"model": model.state_dict()}}},
+        lambda model, _: dict(model.named_parameters()),
+        lambda model, _: model.backbone.state_dict(),
+        lambda model, _: model,
+    ],
+    ids=["training", "nested", "parameters", "base model", "whole module"],
+)
+def test_whatever_torch_saves_loads_and_runs_no_code(tmp_path, saved):
+    import torch
+
+    model = random_model(*MODELS[0])
+    model.save_pretrained(tmp_path)
+    torch.save(saved(model, tmp_path), tmp_path / "last.ckpt")
+    assert load_master(tmp_path / "last.ckpt").identity == load_master(tmp_path).identity
+    assert not (tmp_path / "ran").exists()

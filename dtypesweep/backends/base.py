@@ -55,6 +55,8 @@ class Backend(Operators[T, M]):
     logit_elements: int
     # Reading this much leaves nothing else in the caches.
     flush_bytes: int
+    # False where `pack` is the host's encoder, which then has nothing to be compared with.
+    has_own_encoder = True
 
     @abstractmethod
     def scope(self) -> AbstractContextManager[object]:

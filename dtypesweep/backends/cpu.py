@@ -63,6 +63,7 @@ class CpuBackend(Backend[Array, Encoded]):
     piece_tokens = 2048
     logit_elements = 1 << 24
     flush_bytes = 1 << 28
+    has_own_encoder = False
 
     def __init__(self) -> None:
         device = {"name": _processor_name(), "target": platform.machine(), "cores": core_count()}
@@ -108,12 +109,19 @@ class CpuBackend(Backend[Array, Encoded]):
         out[:] = np.concatenate(decoded)[places]
 
     def rmsnorm(
-        self, x: Array, weight: Array | None, out: Array, epsilon: float, groups: int = 1
+        self,
+        x: Array,
+        weight: Array | None,
+        out: Array,
+        epsilon: float,
+        groups: int = 1,
+        gate: Array | None = None,
     ) -> None:
         grouped = x.reshape(len(x), groups, -1)
         mean_square = np.square(grouped).mean(-1, keepdims=True)
         normed = (grouped / np.sqrt(mean_square + np.float32(epsilon))).reshape(x.shape)
-        out[:] = normed if weight is None else normed * weight
+        normed = normed if weight is None else normed * weight
+        out[:] = normed if gate is None else normed * _silu(gate)
 
     def linear(
         self,

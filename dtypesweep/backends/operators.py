@@ -92,7 +92,10 @@ class Operators(ABC, Generic[T, M]):
         """The rows that `ids`, an uploaded int32 column, name."""
 
     @abstractmethod
-    def rmsnorm(self, x: T, weight: T | None, out: T, epsilon: float, groups: int = 1) -> None: ...
+    def rmsnorm(
+        self, x: T, weight: T | None, out: T, epsilon: float, groups: int = 1, gate: T | None = None
+    ) -> None:
+        """Normalises each group of columns, then multiplies by `weight` and by silu(gate)."""
 
     @abstractmethod
     def linear(

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from dtypesweep.arguments import check_callback, check_integer
 from dtypesweep.backends.base import AnyBackend
 from dtypesweep.errors import BackendUnavailable, DtypesweepWarning, InputError, NoGpu
 
@@ -36,8 +37,8 @@ class Choice:
             raise InputError(f"backend must be auto, rocm, cuda or cpu, not {self.backend!r}")
         if self.kernels not in (None, *KERNELS):
             raise InputError(f"kernels must be portable or matrix, not {self.kernels!r}")
-        if self.device is not None and self.device < 0:
-            raise InputError(f"--device must be 0 or more, not {self.device}")
+        check_integer("device", self.device, 0, 2**31 - 1)
+        check_callback("on_skip", self.on_skip)
         if self.backend == "cpu" and (option := self.gpu_option):
             raise InputError(f"{option} cannot apply to --backend cpu")
 

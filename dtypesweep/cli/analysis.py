@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from dtypesweep.arguments import check_seed
 from dtypesweep.cli import options
 from dtypesweep.errors import InputError
 
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from dtypesweep.jobs.bench import Subject
 
 
-@click.command("list")
+@click.command("list", cls=options.Command)
 @options.output
 def list_dtypes(**chosen: Any) -> None:
     """List the dtypes and their aliases."""
@@ -42,7 +43,7 @@ def _subject(chosen: dict[str, Any]) -> "Subject":
         request = Request(**{name: chosen[name] for name in (*options.REQUEST, "overrides")})
         return model_subject(request.load(), dtypes)
     options.refuse(f"to --op {op}", *options.INPUT, "model", "revision", "overrides")
-    seed = chosen["seed"] or 0
+    check_seed(seed := chosen["seed"] or 0)
     if op == "scan":
         options.refuse("to --op scan", "dtypes", "scale", "fit", "tokens", "kernels")
         return scan_subject(tuple(_counts("--shape", chosen["shape"] or "1x2048x5120")), seed)
@@ -52,7 +53,7 @@ def _subject(chosen: dict[str, Any]) -> "Subject":
     return linear_subject(shape, tokens, dtypes, scale, chosen["fit"], seed)
 
 
-@click.command()
+@click.command(cls=options.Command)
 @options.dtypes()
 @click.option(
     "--op",
@@ -82,12 +83,13 @@ def bench(**chosen: Any) -> None:
 
     reporter = Reporter(chosen)
     choice, on_row, subject = reporter.choice(), reporter.on_row(bench_line), _subject(chosen)
+    reporter.protect(subject.files)
     rows = len(subject.dtypes) * subject.trials_a_dtype
     report = reporter.run(lambda: measure(subject, choice, chosen["repeats"], on_row), rows)
     reporter.finish(bench_view(report))
 
 
-@click.command()
+@click.command(cls=options.Command)
 @click.option("--dtype", "-dtype", default="int4", metavar="NAME", show_default=True)
 @click.option(
     "--by",
@@ -114,14 +116,15 @@ def sensitivity(**chosen: Any) -> None:
         raise InputError("sensitivity takes one --dtype")
     choice, by = reporter.choice(), chosen["by"]
     workload = Request(**{name: chosen[name] for name in options.REQUEST}).load()
+    reporter.protect(workload.files)
     report = reporter.run(
         lambda: measure(workload, dtypes[0], by, chosen["verify"], choice, reporter.on_row()),
-        len(parts_of(workload.master, by)),
+        len(parts_of(workload, by)),
     )
     reporter.finish(sensitivity_view(report))
 
 
-@click.command()
+@click.command(cls=options.Command)
 @click.argument("a", type=click.Path(path_type=Path), metavar="A.json")
 @click.argument("b", type=click.Path(path_type=Path), metavar="B.json")
 @options.output

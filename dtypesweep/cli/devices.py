@@ -9,12 +9,11 @@ from typing import Any
 import click
 
 from dtypesweep.cli import files, options
-from dtypesweep.errors import DtypesweepError
 
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 
 
-@click.command()
+@click.command(cls=options.Command)
 @options.dtypes("all,extended")
 @click.option(
     "--op",
@@ -44,14 +43,15 @@ def check(**chosen: Any) -> None:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from dtypesweep.cli.reporter import Reporter
     from dtypesweep.formats.registry import select_dtypes
-    from dtypesweep.jobs.check import suite
-    from dtypesweep.report.device_views import check_line, check_view, junit
+    from dtypesweep.jobs.check import dump, suite
+    from dtypesweep.report.device_views import check_line, check_view
 
     reporter = Reporter(chosen, on_terminal="plain")
     choice, on_row = reporter.choice(), reporter.on_row(check_line)
     if chosen["replay"]:
         options.refuse("to --replay", "dtypes", "ops")
         jobs = suite.from_dump(chosen["replay"])
+        reporter.protect(dump.files_of(chosen["replay"]))
     else:
         jobs = suite.select(select_dtypes(chosen["dtypes"]), chosen["ops"], choice.kernels)
         if not any(case.dtype for case, _ in jobs):
@@ -59,24 +59,12 @@ def check(**chosen: Any) -> None:
     if chosen["dump"]:
         files.try_folder("--dump", chosen["dump"])
 
-    def write_junit(report: suite.CheckReport) -> None:
-        if chosen["junit"]:
-            files.write("--junit", chosen["junit"], junit(report).encode())
-
-    # A GPU fault can kill the process, and CI must not then show an earlier run's passes.
-    if chosen["junit"] and not files.is_stream(chosen["junit"]):
-        write_junit(suite.CheckReport(error="the process ended before the checks did"))
     job = partial(suite.check, jobs, choice, chosen["iterations"], chosen["dump"], on_row)
-    try:
-        report = reporter.run(job, len(jobs))
-    except DtypesweepError as error:
-        write_junit(suite.CheckReport(error=str(error)))
-        raise
-    write_junit(report)
+    report = reporter.run(job, len(jobs))
     reporter.finish(check_view(report))
 
 
-@click.command()
+@click.command(cls=options.Command)
 @options.output
 def doctor(**chosen: Any) -> None:
     """Try each backend, and say how to cure what fails."""
@@ -85,10 +73,10 @@ def doctor(**chosen: Any) -> None:
     from dtypesweep.report.device_views import doctor_view
 
     reporter = Reporter(chosen, on_terminal="plain")
-    reporter.finish(doctor_view(examine()))
+    reporter.finish(doctor_view(reporter.run(examine)))
 
 
-@click.command("compile")
+@click.command("compile", cls=options.Command)
 @click.option(
     "--arch", multiple=True, required=True, metavar="TARGET[,...]", help="Such as gfx942 or sm_90."
 )

@@ -2,9 +2,10 @@
 
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dtypesweep.errors import InputError
@@ -18,9 +19,25 @@ def _writing(option: str, path: Path) -> Iterator[None]:
         raise InputError(f"{option}: cannot write {path}: {error.strerror}") from error
 
 
+def same_file(first: Path | int, second: Path | int) -> bool:
+    """Each is a path, which need not exist yet, or an open descriptor."""
+    with suppress(OSError):
+        return os.path.samestat(os.stat(first), os.stat(second))
+    if isinstance(first, int) or isinstance(second, int):
+        return False
+    return os.path.realpath(first) == os.path.realpath(second)
+
+
+def _own_descriptor(path: Path) -> int | None:
+    """Standard output or error, if that is where the path leads."""
+    return next((descriptor for descriptor in (1, 2) if same_file(path, descriptor)), None)
+
+
 def is_stream(path: Path) -> bool:
-    """Such as /dev/stdout or a named pipe, which must not be replaced."""
-    return path.exists() and not path.is_file() and not path.is_dir()
+    """A pipe, a device, or a file that the shell has opened for us. None may be replaced."""
+    is_descriptor = path.parent.resolve() == Path("/dev/fd").resolve()
+    is_special = path.exists() and not path.is_file() and not path.is_dir()
+    return is_descriptor or is_special or _own_descriptor(path) is not None
 
 
 def try_folder(option: str, path: Path) -> None:
@@ -33,14 +50,20 @@ def try_file(option: str, path: Path) -> None:
     with _writing(option, path):
         if path.is_dir() or (path.exists() and not os.access(path, os.W_OK)):
             raise InputError(f"{option}: cannot write {path}: it is a folder, or read-only")
-        if not is_stream(path):
+        if is_stream(path):
+            path.stat()
+        else:
             tempfile.TemporaryFile(dir=path.resolve().parent).close()
 
 
 def write(option: str, path: Path, content: bytes) -> None:
     with _writing(option, path):
         if is_stream(path):
-            path.write_bytes(content)
+            # Opened anew, a standard stream would keep a second position in its file.
+            descriptor = _own_descriptor(path)
+            sys.stdout.flush()
+            with open(descriptor or path, "ab", closefd=descriptor is None) as stream:
+                stream.write(content)
             return
         target = path.resolve()
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".dtypesweep-") as scratch:

@@ -2,12 +2,13 @@
 
 import sys
 import warnings
+from functools import partial
 from typing import Any, NoReturn
 
 import click
 
 from dtypesweep.backends.gpu.rocm import preload_cpp_runtime
-from dtypesweep.cli import options
+from dtypesweep.cli import options, streams
 from dtypesweep.cli.analysis import bench, compare, list_dtypes, sensitivity
 from dtypesweep.cli.devices import check, compile_kernels, doctor
 from dtypesweep.errors import DtypesweepError, DtypesweepWarning, InputError, NoGpu, suggest
@@ -21,7 +22,7 @@ def _percent(text: str) -> float:
     return float(text.removesuffix("%"))
 
 
-class _Commands(click.Group):
+class _Commands(click.Group, options.Command):
     def resolve_command(self, context: click.Context, words: list[str]) -> Any:
         if words[0] not in self.commands and not words[0].startswith("-"):
             context.fail(
@@ -64,25 +65,34 @@ def cli(context: click.Context, /, **chosen: Any) -> None:
         return
     from dtypesweep.cli.reporter import Reporter
     from dtypesweep.formats.registry import select_dtypes
-    from dtypesweep.jobs.sweep import dry_run, sweep
+    from dtypesweep.jobs.decide import Budget, parse_size
+    from dtypesweep.jobs.sweep import check_budget, dry_run, run_sweep
     from dtypesweep.jobs.workload import Request
     from dtypesweep.report.sweep_view import row_line, sizes_view, sweep_view
 
-    count, reporter = len(select_dtypes(chosen["dtypes"])), Reporter(chosen)
+    dtypes, reporter = select_dtypes(chosen["dtypes"]), Reporter(chosen)
     if chosen["dry_run"]:
         options.refuse("to --dry-run", *options.INPUT, *options.PLACE, *_BUDGET, "verify", "plot")
-        request = Request(**{name: chosen[name] for name in _REQUEST})
-        reporter.finish(sizes_view(dry_run(chosen["dtypes"], request)))
-    arguments = {k: chosen[k] for k in (*_REQUEST, *options.PLACE, *_BUDGET, "verify")}
-    arguments |= {"on_skip": reporter.choice().on_skip, "on_row": reporter.on_row(row_line)}
-    report = reporter.run(lambda: sweep(chosen["dtypes"], **arguments), count)
+    request = Request(**{name: chosen[name] for name in _REQUEST})
+    if chosen["dry_run"]:
+        recipe = request.recipe(headers_only=True)
+        reporter.protect(recipe.master.files)
+        reporter.finish(sizes_view(dry_run(dtypes, recipe)))
+    choice, verify, on_row = reporter.choice(), chosen["verify"], reporter.on_row(row_line)
+    max_size = None if chosen["max_size"] is None else parse_size(chosen["max_size"])
+    budget = Budget(chosen["max_kl"], chosen["max_ppl_increase"], max_size)
+    check_budget(budget, request, verify)
+    workload = request.load()
+    reporter.protect(workload.files)
+    job = partial(run_sweep, workload, dtypes, choice, verify, budget, on_row)
+    report = reporter.run(job, len(dtypes))
     none_fits = bool(report.budget and report.results and report.recommended is None)
     reporter.finish(sweep_view(report), ok=not none_fits)
 
 
 def _complain(kind: str, message: object) -> None:
     text = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(message))
-    print(f"{kind}: {text}", file=sys.stderr)
+    streams.write_error(f"{kind}: {text}\n")
 
 
 def _show_warning(message: object, *_: object, **__: object) -> None:
@@ -95,10 +105,7 @@ def _fail(code: int, message: object) -> NoReturn:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    for stream in sys.stdout, sys.stderr:
-        # A console that lacks a character must not cost the results.
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="replace")
+    streams.prepare()
     try:
         preload_cpp_runtime()
         with warnings.catch_warnings(action="once", category=DtypesweepWarning):

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -7,10 +8,25 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from dtypesweep.errors import InputError
+from dtypesweep.errors import InputError, warn
 
 Decorator = Callable[[Any], Any]
 FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+class Command(click.Command):
+    """Warns of an option that is given twice, where click keeps the last without a word."""
+
+    def parse_args(self, context: click.Context, words: list[str]) -> list[str]:
+        _, _, given = self.make_parser(context).parse_args(list(words))
+        for option, count in Counter(given).items():
+            if (
+                count > 1
+                and isinstance(option, click.Option)
+                and not (option.multiple or option.is_flag)
+            ):
+                warn(f"{option.opts[0]} is given {count} times, and only the last counts")
+        return super().parse_args(context, words)
 
 
 def _all_of(*options: Decorator) -> Decorator:

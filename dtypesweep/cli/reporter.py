@@ -1,44 +1,31 @@
 """One command's output: SKIP lines, progress, rows as they finish, the report and the exit code."""
 
 import importlib.util
-import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import combinations
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
 
+import click
+
 from dtypesweep.backends.select import Choice, Skip
-from dtypesweep.cli import files
+from dtypesweep.cli import files, streams
 from dtypesweep.cli.options import PLACE
-from dtypesweep.errors import InputError
+from dtypesweep.errors import DtypesweepError, InputError, warn
 from dtypesweep.jobs.records import Interrupted, Outcome
 from dtypesweep.report import render
-from dtypesweep.report.view import View
+from dtypesweep.report.junit import junit
+from dtypesweep.report.view import View, unfinished_view
 
 Result = TypeVar("Result", bound=Outcome)
 
 _EXTENSIONS = {".json": "json", ".csv": "csv", ".md": "markdown", ".markdown": "markdown"}
 _EXTENSIONS |= {".txt": "plain", ".log": "plain", "": "plain"}
-_INTERRUPTED, _PIPE_CLOSED = 130, 141
-
-
-def _print(text: str) -> None:
-    try:
-        print(text, end="", flush=True)
-    except BrokenPipeError:
-        # Or Python would complain as it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(_PIPE_CLOSED)
-
-
-def _refuse_overwriting(written: dict[str, Path], options: dict[str, Any]) -> None:
-    read = {f"--{name}": options.get(name) for name in ("text", "tokenizer", "model")}
-    read |= {f"report {name}": options.get(name) for name in ("a", "b")}
-    taken = {os.path.realpath(path): option for option, path in read.items() if path}
-    for option, path in written.items():
-        if (other := taken.setdefault(os.path.realpath(path), option)) != option:
-            raise InputError(f"{option} would overwrite {path}, which is also {other}")
+_INTERRUPTED = 130
+_WRITTEN = "output", "plot", "junit"
+_READ = "text", "tokenizer", "model", "a", "b"
 
 
 class Reporter:
@@ -57,10 +44,30 @@ class Reporter:
             raise InputError(f"--plot {self._plot}: the name must end in .png or .svg")
         if self._plot and not importlib.util.find_spec("matplotlib"):
             raise InputError("--plot needs matplotlib: install the `plot` extra")
-        written = {f"--{k}": options[k] for k in ("output", "plot", "junit") if options.get(k)}
-        _refuse_overwriting(written, options)
+        if self._output is None and streams.output_is_closed():
+            raise InputError("standard output is closed: name a file with --output")
+        self._check_files()
+
+    def _check_files(self) -> None:
+        written = {f"--{key}": self._options[key] for key in _WRITTEN if self._options.get(key)}
         for option, path in written.items():
             files.try_file(option, path)
+        self._written = {k: path for k, path in written.items() if not files.is_stream(path)}
+        for (first, path), (second, other) in combinations(self._written.items(), 2):
+            if files.same_file(path, other):
+                raise InputError(f"{second} would overwrite {path}, which is also {first}")
+        named = (self._options.get(key) for key in _READ)
+        self.protect(0 if name == "-" else Path(name) for name in named if name)
+        named_style = self._output and _EXTENSIONS.get(self._output.suffix.lower(), "plain")
+        if named_style not in (None, "plain", self._style):
+            warn(f"{self._output} gets {self._style}, as --format says, and not {named_style}")
+
+    def protect(self, inputs: Iterable[Path | int]) -> None:
+        """Refuses to write over what the run reads, given as paths or descriptors."""
+        for read in inputs:
+            for option, path in self._written.items():
+                if files.same_file(path, read):
+                    raise InputError(f"{option} would overwrite {path}, which this run reads")
 
     def _default_style(self, on_terminal: str) -> str:
         if self._output is None:
@@ -87,7 +94,7 @@ class Reporter:
         """With the progress bar out of the way."""
         if self._bar:
             self._bar.stop()
-        (sys.stderr.write if to_stderr else _print)(f"{line}\n")
+        (streams.write_error if to_stderr else streams.write_output)(f"{line}\n")
         if self._bar:
             self._bar.start()
 
@@ -121,12 +128,25 @@ class Reporter:
                 self._bar = None
 
     def run(self, job: Callable[[], Result], rows: int = 0) -> Result:
-        """After Ctrl-C, returns what had finished."""
+        """Call once the inputs are known to be good. After Ctrl-C, returns what had finished."""
+        # A GPU fault can kill the process, and an earlier run's report must not then stand.
+        self._leave_unfinished("the process ended before the run did")
         try:
             with self._progress(rows):
                 return job()
         except Interrupted as interrupt:
             return cast(Result, interrupt.report)
+        except DtypesweepError as error:
+            self._leave_unfinished(str(error))
+            raise
+
+    def _leave_unfinished(self, cause: str) -> None:
+        context = click.get_current_context()
+        view = unfinished_view(str(context.command.name) if context.parent else "sweep", cause)
+        if path := self._written.get("--output"):
+            files.write("--output", path, self._text(view).encode())
+        if path := self._written.get("--junit"):
+            files.write("--junit", path, junit(view.outcome).encode())
 
     def _text(self, view: View) -> str:
         if self._style == "table":
@@ -139,14 +159,16 @@ class Reporter:
     def _write_report(self, view: View) -> None:
         text = self._text(view)
         if self._output is None:
-            _print("\n" * (self._style == "markdown" and bool(self._skip_line and text)) + text)
+            streams.write_output(
+                "\n" * (self._style == "markdown" and bool(self._skip_line and text)) + text
+            )
             return
         if self._skip_line and not self._for_machines:
             text = self._skip_line + "\n" * (1 + (self._style == "markdown")) + text
         try:
             files.write("--output", self._output, text.encode())
         except InputError:
-            _print(text)  # so that the results are not lost
+            streams.write_output(text)  # so that the results are not lost
             raise
 
     def _write_plot(self, path: Path, outcome: Outcome) -> None:
@@ -155,10 +177,12 @@ class Reporter:
         if content := picture(outcome, path.suffix[1:].lower()):
             files.write("--plot", path, content)
         else:
-            print(f"warning: nothing to plot, so {path} was not written", file=sys.stderr)
+            warn(f"nothing to plot, so {path} was not written")
 
     def finish(self, view: View, ok: bool = True) -> NoReturn:
         outcome = view.outcome
+        if path := self._options.get("junit"):
+            files.write("--junit", path, junit(outcome).encode())
         self._write_report(view)
         if self._plot:
             self._write_plot(self._plot, outcome)

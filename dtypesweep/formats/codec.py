@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dtypesweep.arrays import Array
+from dtypesweep.arrays import Array, as_array
 from dtypesweep.errors import DtypesweepWarning, InputError
 from dtypesweep.formats.fit import Range, least_squares_range, round_trip, squared_error
 from dtypesweep.formats.packing import pack, unpack
@@ -32,8 +32,8 @@ class MatrixSource(Protocol):
 
 class ArraySource:
     def __init__(self, array: ArrayLike, name: str = "array") -> None:
-        given = np.asarray(array)
-        if given.dtype.kind in "cOSUMm" or given.size == 0:
+        given = as_array(array, name)
+        if given.dtype.kind in "cOSUMm" or given.dtype.names or given.size == 0:
             raise InputError(f"{name} must hold real numbers, and at least one")
         with np.errstate(over="ignore"):
             self._array = given.astype(np.float32).reshape(-1, given.shape[-1] if given.ndim else 1)
@@ -123,7 +123,7 @@ class Encoder:
     """Encodes any rows of one matrix, each as it would be in the whole."""
 
     def __init__(self, source: MatrixSource, storage: Storage) -> None:
-        self._source, self._storage = source, storage
+        self._source, self._storage, self.columns = source, storage, source.shape[1]
         low, high = clipped_extremes(source, storage)
         self._saturates = (low, high) != source.extremes
         self._whole: Range = np.full((1, 1, 1), low, "f4"), np.full((1, 1, 1), high, "f4")
@@ -172,8 +172,10 @@ class Encoder:
         """What these rows decode to."""
         return _values(self._storage, *self._quantise(rows))
 
-    def encode(self) -> Encoded:
-        (rows, columns), storage = self._source.shape, self._storage
+    def encode(self, part: slice = slice(None)) -> Encoded:
+        """All the rows, or some of them as a matrix of their own."""
+        first, stop, _ = part.indices(self._source.shape[0])
+        rows, columns, storage = stop - first, self.columns, self._storage
         bits, family = storage.dtype.bits, storage.family
         packed = np.empty(-(-rows * columns * bits // 8), np.uint8)
         scale_shape = storage.scale_shape(rows, columns)
@@ -182,12 +184,14 @@ class Encoder:
         offsets = np.empty(scale_shape, np.float32) if family.has_offset else None
 
         def encode_block(block: slice) -> None:
-            codes, block_scales, block_offsets = self._quantise(block)
+            codes, block_scales, block_offsets = self._quantise(
+                slice(first + block.start, first + block.stop)
+            )
             stream = pack(codes, bits)
             packed[block.start * columns * bits // 8 :][: len(stream)] = stream
-            for whole, part in (scales, block_scales), (offsets, block_offsets):
+            for whole, values in (scales, block_scales), (offsets, block_offsets):
                 if whole is not None:
-                    _scale_rows(storage, whole, block)[:] = part
+                    _scale_rows(storage, whole, block)[:] = values
 
         thread_map(encode_block, row_blocks(rows, columns))
         return Encoded(storage, (rows, columns), packed, scales, offsets)

@@ -3,8 +3,8 @@
 A weight's value is `level(code) × scale + offset`. The scale and offset follow from the range
 `low … high` of the weight's group. Codes are unsigned integers of the family's width.
 
-ml_dtypes has the small floats too, and the tests compare with it, but importing it takes longer
-than the whole default sweep.
+The small floats are written out here because the reference decodes them with ml_dtypes, and the two
+sides must share nothing.
 """
 
 from abc import ABC, abstractmethod

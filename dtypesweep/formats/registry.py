@@ -99,7 +99,9 @@ def find_dtype(name: str) -> DType:
 def select_dtypes(names: str | Iterable[str]) -> list[DType]:
     """Names, aliases, `all` and `extended`, with commas or not; each dtype once, as ordered."""
     chosen: list[DType] = []
-    for entry in [names] if isinstance(names, str) else names:
+    for entry in names if isinstance(names, Iterable) and not isinstance(names, str) else [names]:
+        if not isinstance(entry, str):
+            find_dtype(entry)
         for name in entry.split(","):
             chosen += _SETS.get(name.strip().lower()) or [find_dtype(name)]
     if not chosen:

@@ -1,8 +1,9 @@
 """`bench`: the speed of each dtype, for a model or for one operator."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from dtypesweep.backends.base import AnyBackend, Product
 from dtypesweep.backends.select import Choice
@@ -56,6 +57,8 @@ class Subject:
     products: Callable[[DType], Iterable[Product]]
     trials: Callable[[AnyBackend, DType], Iterable[Trial]]
     trials_a_dtype: int = 1
+    files: Sequence[Path] = ()
+    warnings: Sequence[str] = ()
 
 
 def _within_limit(what: str, *sizes: int) -> None:
@@ -82,6 +85,8 @@ def model_subject(workload: Workload, dtypes: list[DType]) -> Subject:
         products,
         lambda backend, dtype: model_trials(backend, recipe.model(dtype), tokens),
         trials_a_dtype=2,
+        files=workload.files,
+        warnings=workload.warnings,
     )
 
 
@@ -145,7 +150,9 @@ def bench(
     repeats: int | None = None,
     on_row: Callable[[BenchRow], None] = lambda row: None,
 ) -> BenchReport:
-    report = BenchReport(source=subject.source, settings=subject.settings)
+    report = BenchReport(
+        source=subject.source, settings=subject.settings, warnings=list(subject.warnings)
+    )
 
     def add(row: BenchRow) -> None:
         report.results.append(row)

@@ -45,12 +45,15 @@ def _is_row(row: Any) -> bool:
 
 
 def read_report(path: Path) -> dict[str, Any]:
-    report = read_json_object(path)
+    report = read_json_object(path, ": a report to compare is written with --output NAME.json")
     if report.get("schema") != SCHEMA:
         found = f"has schema {report['schema']!r}" if "schema" in report else "is no report"
         raise InputError(f"{path} {found}; this version reads schema {SCHEMA}")
     if report.get("command", "sweep") != "sweep":
         raise InputError(f"{path} is from `{report['command']}`, and only sweeps can be compared")
+    if report.get("complete") is False:
+        cause = str(report.get("error") or "it was interrupted")[:300]
+        raise InputError(f"{path} is incomplete: {cause}")
     rows = report.get("results")
     if not (isinstance(rows, list) and all(map(_is_row, rows))):
         raise InputError(f"{path} has no usable `results`")

@@ -2,12 +2,16 @@
 
 import math
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
+from dtypesweep.arguments import check_limit
 from dtypesweep.errors import InputError, flag
 from dtypesweep.jobs.records import Row
+from dtypesweep.weights.master import Master
 
 _PREFIXES = "KMGT"
+# A uniform guess has the vocabulary's size as its perplexity. This close to that is only luck.
+_SHARE_OF_CHANCE = 0.9
 
 
 def parse_size(text: str) -> int:
@@ -27,12 +31,11 @@ class Budget:
 
     def __post_init__(self) -> None:
         for name, limit in self.limits.items():
-            if not 0 <= limit < math.inf:
-                raise InputError(f"{flag(name)} must be 0 or more, not {limit}")
+            check_limit(name, limit)
 
     @property
     def limits(self) -> dict[str, float]:
-        return {name: limit for name, limit in asdict(self).items() if limit is not None}
+        return {name: limit for name, limit in vars(self).items() if limit is not None}
 
     def admits(self, row: Row, master_perplexity: float) -> bool:
         used = {
@@ -66,3 +69,43 @@ def recommend(rows: list[Row], budget: Budget, master_perplexity: float) -> str 
     else:
         within.sort(key=lambda row: (row.model_bytes, _kl(row)))
     return within[0].dtype if within else None
+
+
+def chance_warning(master: Master, perplexity: float | None) -> str | None:
+    """Rounding a model that predicts nothing says nothing about the formats."""
+    vocabulary = master.architecture.vocabulary
+    if perplexity is None or (perplexity < _SHARE_OF_CHANCE * vocabulary and not master.random):
+        return None
+    cause = "its weights are random" if master.random else "check the tokenizer, text and config"
+    return (
+        f"the master is no better than chance (perplexity {perplexity:.6g} with a vocabulary of "
+        f"{vocabulary}), so no choice should rest on this run: {cause}"
+    )
+
+
+def doubts(rows: list[Row], budget: Budget, recommended: str | None) -> list[str]:
+    """Warnings for the limits on quality that this much text cannot settle."""
+    best = next((row for row in rows if row.dtype == recommended), None)
+    largest = best.model_bytes if best else budget.limits.get("max_size", math.inf)
+    # Only the recommended row and those that are smaller could change the answer.
+    deciding = [r for r in _candidates(rows) if r is best or r.model_bytes <= largest - bool(best)]
+    messages = []
+    for name, field in ("max_kl", "kl_interval"), ("max_ppl_increase", "ppl_increase_interval"):
+        if (limit := budget.limits.get(name)) is None:
+            continue
+        intervals = {row.dtype: getattr(row, field) for row in deciding}
+        near = [
+            f"{dtype} ({ends[0]:.3g} to {ends[1]:.3g})"
+            for dtype, ends in intervals.items()
+            if ends and ends[0] <= limit < ends[1]
+        ]
+        if near:
+            messages.append(
+                f"{flag(name)} {limit:g} lies inside the 95% interval of {', '.join(near)}, "
+                "so more text could change the recommendation"
+            )
+        elif intervals and not any(intervals.values()):
+            messages.append(
+                f"one window gives no interval, so {flag(name)} is judged roughly: score more text"
+            )
+    return messages

@@ -15,6 +15,7 @@ from dtypesweep.backends.base import AnyBackend
 from dtypesweep.backends.cpu import CpuBackend
 from dtypesweep.backends.operators import SCORE
 from dtypesweep.errors import InputError
+from dtypesweep.jobs.expected import reference_layer_weights
 from dtypesweep.jobs.records import Coverage
 from dtypesweep.jobs.verify import Verdict
 from dtypesweep.jobs.watch import Watch
@@ -75,7 +76,7 @@ class Evaluator(ABC):
 
 
 def smoke_verdict(model: StoredModel, x: Array, y: Array) -> Verdict:
-    weights = {k: model.values(v).astype(np.float64) for k, v in model.master.layer(0).items()}
+    weights = reference_layer_weights(model, 0)
     error = relative_error(y, np.stack([reference_blocks.smoke(one, weights) for one in x]))
     failure = None if error <= TOLERANCE else f"output: error {error:.3g} is over {TOLERANCE:g}"
     tokens = x.shape[0] * x.shape[1]
@@ -141,7 +142,12 @@ class _LanguageEvaluator(Evaluator):
         self._master_hidden = _hidden_store(windows * length, size.width)
 
     def _watched(self, weights: MountedWeights) -> tuple[LanguageModel, Watch | None]:
-        watch = None if self._verify == "off" else Watch(weights, self._schedule, self._verify)
+        first_run = weights.model is self._master_model
+        watch = (
+            None
+            if self._verify == "off"
+            else Watch(weights, self._schedule, self._verify, first_run)
+        )
         return LanguageModel(weights, watch), watch
 
     def run_master(self) -> Array | None:
@@ -168,7 +174,7 @@ class _LanguageEvaluator(Evaluator):
         with network.head() as own, self._master.head() as master:
             for piece, rows in network.logit_blocks(one):
                 with backend.scope():
-                    ops, count = network.ops(None, piece), rows.stop - rows.start
+                    ops, count = network.watcher.outside_layers(piece), rows.stop - rows.start
                     logits, master_logits = (backend.empty(count, vocabulary) for _ in range(2))
                     ops.linear(hidden[rows, :], own["head"], logits)
                     master_hidden = backend.upload(self._master_hidden[one.tokens][rows])

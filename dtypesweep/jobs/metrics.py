@@ -8,6 +8,18 @@ import numpy as np
 from dtypesweep.arrays import Array, position_signs
 from dtypesweep.backends.operators import PROBES
 
+Interval = tuple[float, float]
+
+# Student's t at 97.5%, for 1 to 4 degrees of freedom.
+_FIRST_T = 12.706, 4.303, 3.182, 2.776
+
+
+def _student_t(freedom: int) -> float:
+    """From 5 degrees of freedom on, Fisher's expansion is within 0.2%."""
+    if freedom <= len(_FIRST_T):
+        return _FIRST_T[freedom - 1]
+    return 1.96 + 2.3723 / freedom + 2.8225 / freedom**2 + 2.5558 / freedom**3
+
 
 def window_mean(values: Array) -> tuple[float | None, float | None]:
     """The mean over all but each window's last position, and its standard error over windows."""
@@ -19,16 +31,29 @@ def window_mean(values: Array) -> tuple[float | None, float | None]:
     return float(means.mean()), spread
 
 
+def interval(values: Array) -> Interval | None:
+    """95% for the mean on more text of the same kind. One window shows nothing of that."""
+    mean, stderr = window_mean(values)
+    if mean is None or stderr is None or not math.isfinite(stderr):
+        return None
+    # A few windows can agree by luck, but no better than independent tokens would allow.
+    scored = values[:, :-1]
+    floor = _student_t(scored.size - 1) * float(scored.std(ddof=1)) / math.sqrt(scored.size)
+    margin = max(_student_t(len(values) - 1) * stderr, floor)
+    return mean - margin, mean + margin
+
+
+def _exponential(ends: Interval, factor: float = 1, shift: float = 0) -> Interval:
+    with np.errstate(over="ignore"):
+        low, high = (np.exp(ends) * factor + shift).tolist()
+    return low, high
+
+
 def perplexity(scores: Array) -> tuple[float | None, float | None]:
     nll, spread = window_mean(scores["nll"])
     with np.errstate(over="ignore"):
         value = None if nll is None else float(np.exp(nll))
     return value, None if value is None or spread is None else value * spread
-
-
-def divergence(scores: Array) -> tuple[float | None, float | None]:
-    # Rounding can leave a KL of zero a hair below it.
-    return window_mean(np.maximum(scores["kl"], 0))
 
 
 def output_metrics(scores: Array) -> dict[str, Any]:
@@ -44,9 +69,22 @@ def output_metrics(scores: Array) -> dict[str, Any]:
         }
 
 
-def language_metrics(scores: Array, has_text: bool) -> dict[str, Any]:
+def language_metrics(scores: Array, master_scores: Array | None) -> dict[str, Any]:
+    """Only a text has master scores, and so a perplexity."""
+    # Rounding can leave a KL of zero a hair below it.
+    kl = np.maximum(scores["kl"], 0)
     metrics: dict[str, Any] = {"top1": window_mean(scores["agrees"])[0]}
-    metrics["kl"], metrics["kl_stderr"] = divergence(scores)
-    if has_text:
+    metrics["kl"], metrics["kl_stderr"] = window_mean(kl)
+    if (scored := kl[:, :-1]).size:
+        with np.errstate(invalid="ignore"):
+            metrics["kl_p99"], metrics["kl_max"] = np.percentile(scored, [99, 100]).tolist()
+    if ends := interval(kl):
+        metrics["kl_interval"] = max(ends[0], 0.0), ends[1]
+    if master_scores is not None:
         metrics["perplexity"], metrics["perplexity_stderr"] = perplexity(scores)
+        if ends := interval(scores["nll"]):
+            metrics["perplexity_interval"] = _exponential(ends)
+        # Paired with the master, so that the text's own variation cancels.
+        if ends := interval(scores["nll"] - master_scores["nll"]):
+            metrics["ppl_increase_interval"] = _exponential(ends, 100, -100)
     return metrics

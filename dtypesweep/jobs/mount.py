@@ -1,13 +1,13 @@
 """A model to hold in Python, and to run on inputs of one's own."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dtypesweep.arrays import Array
+from dtypesweep.arrays import Array, as_array
 from dtypesweep.backends.select import Choice, open_backend
 from dtypesweep.errors import BackendUnavailable, InputError
 from dtypesweep.jobs.evaluate import hidden_passes
@@ -57,7 +57,7 @@ class Mounted:
         """Token ids [batch, tokens] to logits; for smoke, [batch, tokens, width] to the same."""
         if self._weights is None:
             raise InputError("the model is no longer mounted: call forward inside `with mount`")
-        x, size = np.asarray(x), self._weights.model.master.architecture
+        x, size = as_array(x, "x"), self._weights.model.master.architecture
         if x.shape != self._last_shape:
             self._weights.backend.trim()  # or each new length would keep buffers of its own
             self._last_shape = x.shape
@@ -86,12 +86,18 @@ def logits_of(network: LanguageModel, tokens: Array) -> Array:
     return logits.reshape(*tokens.shape, -1)
 
 
-@contextmanager
 def mount(
     model: Model, backend: str = "auto", *, device: int | None = None, kernels: str | None = None
-) -> Iterator[Mounted]:
+) -> AbstractContextManager[Mounted]:
     """Raises BackendUnavailable when a backend that was named cannot be had."""
-    opened, skipped = open_backend(Choice(backend, device, kernels))
+    if not isinstance(model, Model):
+        raise InputError(f"mount takes what build_model returns, not a {type(model).__name__}")
+    return _mounted(model, Choice(backend, device, kernels))
+
+
+@contextmanager
+def _mounted(model: Model, choice: Choice) -> Iterator[Mounted]:
+    opened, skipped = open_backend(choice)
     if opened is None:
         raise BackendUnavailable(skipped[0].reason)
     with opened:

@@ -10,7 +10,7 @@ import numpy as np
 
 from dtypesweep.backends.base import AnyBackend
 from dtypesweep.backends.select import Choice, Skip, open_backend
-from dtypesweep.errors import BackendError
+from dtypesweep.errors import BackendError, CheckpointChanged, warn
 from dtypesweep.version import __version__
 
 SCHEMA = 1
@@ -44,6 +44,10 @@ class Outcome:
     error: str | None = None
     results: list[Any] = field(default_factory=list)
 
+    def warn(self, message: str) -> None:
+        self.warnings.append(message)
+        warn(message)
+
     @property
     def ok(self) -> bool:
         """Whether nothing failed or met an error."""
@@ -67,12 +71,13 @@ def running(outcome: Outcome, choice: Choice) -> Iterator[AnyBackend | None]:
         else:
             identity = backend.identity
             outcome.backend, outcome.device = identity.backend, identity.device
-            outcome.kernels, outcome.warnings = backend.kernels, list(identity.warnings)
+            outcome.kernels = backend.kernels
+            outcome.warnings += identity.warnings
             outcome.versions |= identity.versions
             try:
                 with backend:
                     yield backend
-            except BackendError as error:
+            except (BackendError, CheckpointChanged) as error:
                 outcome.error = describe_error(error)
     except KeyboardInterrupt as interrupt:
         raise Interrupted(outcome) from interrupt
@@ -89,6 +94,8 @@ class Coverage:
     of_tokens: int
     # The most rows of a matrix, or None for all.
     matrix_rows: int | None = None
+    # Layers that were also compared as a whole, which checks their wiring.
+    whole_layers: int = 1
 
 
 @dataclass(kw_only=True)
@@ -116,6 +123,11 @@ class Row:
     kl_stderr: float | None = None
     top1: float | None = None
     pareto: bool | None = None
+    kl_p99: float | None = None
+    kl_max: float | None = None
+    kl_interval: tuple[float, float] | None = None
+    perplexity_interval: tuple[float, float] | None = None
+    ppl_increase_interval: tuple[float, float] | None = None
 
 
 @dataclass(kw_only=True)
@@ -124,5 +136,8 @@ class Report(Outcome):
 
     results: list[Row] = field(default_factory=list)
     master_perplexity: float | None = None
+    master_is_chance: bool = False
     budget: dict[str, float] = field(default_factory=dict)
     recommended: str | None = None
+    # The command line that stores the model as the recommended row did.
+    recommended_options: list[str] | None = None

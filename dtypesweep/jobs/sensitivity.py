@@ -10,12 +10,12 @@ from dtypesweep.backends.select import Choice
 from dtypesweep.errors import InputError
 from dtypesweep.formats.registry import DType
 from dtypesweep.jobs import metrics
+from dtypesweep.jobs.decide import chance_warning
 from dtypesweep.jobs.evaluate import Evaluation, evaluator
 from dtypesweep.jobs.records import ROW_ERRORS, Outcome, describe_error, running
 from dtypesweep.jobs.workload import Workload
 from dtypesweep.models.model import StoredModel
 from dtypesweep.weights.architecture import EMBEDDING, HEAD, is_swept
-from dtypesweep.weights.master import Master
 
 ALL_MATRICES = "all matrices"
 
@@ -45,6 +45,11 @@ class PartRow:
     perplexity_stderr: float | None = None
     top1: float | None = None
     by_position: list[Stretch] = field(default_factory=list)
+    kl_p99: float | None = None
+    kl_max: float | None = None
+    kl_interval: tuple[float, float] | None = None
+    perplexity_interval: tuple[float, float] | None = None
+    ppl_increase_interval: tuple[float, float] | None = None
 
 
 @dataclass(kw_only=True)
@@ -63,8 +68,11 @@ def _part_of(name: str, by: str) -> str | None:
     return f"layers.{words[2]}" if by == "layer" else kind
 
 
-def parts_of(master: Master, by: str) -> dict[str, list[str]]:
+def parts_of(workload: Workload, by: str) -> dict[str, list[str]]:
     """Norms and biases are never rounded. The last part is what a sweep rounds."""
+    master = workload.master
+    if workload.shape[1] < 2:
+        raise InputError("sensitivity needs --seq-len 2 or more")
     if master.is_smoke:
         raise InputError("sensitivity needs a language model: name one with --model")
     parts: dict[str, list[str]] = {}
@@ -86,8 +94,8 @@ def _by_position(scores: Array) -> list[Stretch]:
     return stretches
 
 
-def _measure(row: PartRow, evaluation: Evaluation, has_text: bool) -> None:
-    for name, value in metrics.language_metrics(evaluation.scores, has_text).items():
+def _measure(row: PartRow, evaluation: Evaluation, master_scores: Array | None) -> None:
+    for name, value in metrics.language_metrics(evaluation.scores, master_scores).items():
         setattr(row, name, value)
     row.by_position = _by_position(evaluation.scores)
     if row.kl is not None and row.bytes_saved > 0:
@@ -111,16 +119,16 @@ def sensitivity(
     on_row: Callable[[PartRow], None] = lambda row: None,
 ) -> SensitivityReport:
     master, storage = workload.master, workload.recipe.storage(dtype)
-    if workload.shape[1] < 2:
-        raise InputError("sensitivity needs --seq-len 2 or more")
-    parts = parts_of(master, by)
+    parts = parts_of(workload, by)
     untouched = StoredModel.unrounded(master)
     models = {
         part: StoredModel(master, {**untouched.storages, **dict.fromkeys(names, storage)})
         for part, names in parts.items()
     }
     settings = workload.settings | {"dtype": dtype.name, "by": by, "verify": verify}
-    report = SensitivityReport(source=master.source, settings=settings)
+    report = SensitivityReport(
+        source=master.source, settings=settings, warnings=list(workload.warnings)
+    )
     with running(report, choice) as backend:
         if backend is None:
             return report
@@ -128,11 +136,13 @@ def sensitivity(
         runner.expect([models[ALL_MATRICES]])
         if (master_scores := runner.run_master()) is not None:
             report.master_perplexity = metrics.perplexity(master_scores)[0]
+            if doubt := chance_warning(master, report.master_perplexity):
+                report.warn(doubt)
         for part, model in models.items():
             saved = untouched.model_bytes - model.model_bytes
             row = PartRow(part=part, tensors=len(parts[part]), bytes_saved=saved)
             try:
-                _measure(row, runner.run(model), workload.has_text)
+                _measure(row, runner.run(model), master_scores)
             except ROW_ERRORS as error:
                 row.status, row.message = "error", describe_error(error)
             report.results = sorted([*report.results, row], key=_damage)

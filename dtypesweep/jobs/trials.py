@@ -108,7 +108,7 @@ class _Stream:
         network, piece = self._network, self.piece(ids.shape[0], fresh)
         with network.head() as w:
             hidden = network.hidden(ids, Pass((piece,)), self.states)
-            network.ops(None, piece).linear(hidden, w["head"], logits)
+            network.watcher.outside_layers(piece).linear(hidden, w["head"], logits)
 
 
 def model_trials(backend: AnyBackend, model: StoredModel, tokens: Array) -> list[Trial]:

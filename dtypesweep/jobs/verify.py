@@ -1,9 +1,10 @@
 """Operators that run on a backend and are compared with the reference, on the backend's inputs.
 
 A bias, residual or skip term could dwarf an error, so such an operator is also run without it.
-The reference's matrices come from the host's encoder and the master, never from the backend.
+The reference decodes matrices for itself, from the host's encoding of the master.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,16 +16,16 @@ from dtypesweep.backends.base import AnyBackend, Recording, Work
 from dtypesweep.backends.operators import ALL, PROBES, Operators, Scan, ScanSizes
 from dtypesweep.formats.codec import Encoder, MatrixSource
 from dtypesweep.formats.storage import Storage
+from dtypesweep.jobs.expected import conv_reference, reference_rows, scan_reference
 from dtypesweep.jobs.records import Coverage
-from dtypesweep.parallel import row_blocks, spans, thread_map
+from dtypesweep.parallel import row_blocks, spans
 from dtypesweep.reference import operators as reference
-from dtypesweep.reference.operators import SCAN_TOLERANCE, TOLERANCE
+from dtypesweep.reference.operators import DECAY_ROUNDING, SCAN_TOLERANCE, TOLERANCE
 
 # A sample is some runs, spread evenly from the first element to the last: (runs, length).
 TOKEN_SAMPLE = 3, 8
 ROW_SAMPLE = 8, 64
 _CHANNEL_SAMPLE = 2, 16
-_STATES_AT_ONCE = 1 << 15
 _SCORE_FLOOR = 1e-4
 
 
@@ -33,32 +34,6 @@ def _spread(count: int, runs: int, length: int) -> list[slice]:
         return [slice(0, count)]
     starts = ((count - length) * run // (runs - 1) for run in range(runs))
     return [slice(start, start + length) for start in starts]
-
-
-def _by_sequence(sequences: int, *tensors: Array) -> list[Array]:
-    return [t.reshape(sequences, len(t) // sequences, t.shape[1]) for t in tensors]
-
-
-def scan_reference(scan: Scan[Array]) -> tuple[Array, Array, Array]:
-    """C · h alone, the whole output, and the last state."""
-    step = reference.step_sizes(scan.delta, scan.delta_bias, scan.delta_limit)
-    sequences = ScanSizes.of(scan).sequences
-    u, step, b, c, state = _by_sequence(sequences, scan.u, step, scan.b, scan.c, scan.state)
-    results = thread_map(
-        lambda s: reference.recurrence(u[s], step[s], scan.a_log, b[s], c[s], state[s]),
-        spans(sequences, max(1, _STATES_AT_ONCE // state[0].size)),
-    )
-    bare, state = (np.concatenate(parts) for parts in zip(*results, strict=True))
-    bare, state = bare.reshape(scan.u.shape), state.reshape(scan.state.shape)
-    return bare, reference.skip_and_gate(bare, scan.u, scan.skip, scan.gate), state
-
-
-def conv_reference(
-    x: Array, weight: Array, bias: Array | None, state: Array, sequences: int
-) -> tuple[Array, Array]:
-    inputs, past = _by_sequence(sequences, x, state)
-    out, past = reference.conv(inputs, weight, bias, past)
-    return out.reshape(x.shape), past.reshape(state.shape)
 
 
 @dataclass(frozen=True)
@@ -87,7 +62,9 @@ class Verifier(Operators[Any, Any]):
         self.verdict = Verdict(0.0, None)
 
     def _judge(self, what: str, error: float, tolerance: float = TOLERANCE) -> None:
-        failure = f"{what}: error {error:.3g} is over {tolerance:g}" if error > tolerance else None
+        failure = (
+            f"{what}: error {error:.3g} is over {tolerance:.3g}" if error > tolerance else None
+        )
         self.verdict = Verdict(max(self.verdict.error, error), self.verdict.failure or failure)
 
     def _compare(self, what: str, actual: Array, expected: Array, limit: float = TOLERANCE) -> None:
@@ -118,7 +95,22 @@ class Verifier(Operators[Any, Any]):
         self._compare("zeroed state", self._tokens(tensor), np.zeros(1), 0)
 
     def uploaded(self, name: str, tensor: Any, values: Array) -> None:
-        self._compare(f"upload of {name}", self._read(tensor), values, 0)
+        self._compare(f"upload of {name}", self._read(tensor).ravel(), values.ravel(), 0)
+
+    def whole_layer(self, before: Array, out: Any, expected: Array) -> None:
+        """Judges what the layer added, so that the residual stream cannot hide an error."""
+        error = reference.relative_error(
+            self._read(out) - reference.wide(before), expected - before
+        )
+        # Adding to the stream rounds once in float32, however small the addition is.
+        rounding = reference.relative_error(
+            expected - before + expected * 2.0**-24, expected - before
+        )
+        self._judge(
+            f"whole layer{self.where}",
+            max(error - rounding, 0.0) if error < math.inf else error,
+            SCAN_TOLERANCE,
+        )
 
     def record(self, work: Work, out: Any, reset: Work = lambda: None) -> Recording:
         """`out` holds what `work` gave under verification. Its recording must give that again."""
@@ -134,12 +126,15 @@ class Verifier(Operators[Any, Any]):
         self._backend.embed(matrix, ids, out)
         name, encoder = self._encoder(matrix)
         rows, places = np.unique(self._tokens(ids).view(np.int32)[:, 0], return_inverse=True)
-        expected = np.vstack([encoder.rounded(slice(row, row + 1)) for row in rows.tolist()])
+        expected = reference_rows(encoder, [slice(row, row + 1) for row in rows.tolist()])
         self._compare(f"embedding by {name}", self._tokens(out), expected[places])
 
-    def rmsnorm(self, x: Any, weight: Any, out: Any, epsilon: float, groups: int = 1) -> None:
-        expected = reference.rmsnorm(self._tokens(x), self._read(weight), epsilon, groups)
-        self._backend.rmsnorm(x, weight, out, epsilon, groups)
+    def rmsnorm(
+        self, x: Any, weight: Any, out: Any, epsilon: float, groups: int = 1, gate: Any = None
+    ) -> None:
+        gates = None if gate is None else self._tokens(gate)
+        expected = reference.rmsnorm(self._tokens(x), self._read(weight), epsilon, groups, gates)
+        self._backend.rmsnorm(x, weight, out, epsilon, groups, gate)
         self._compare("rmsnorm", self._tokens(out), expected)
 
     def linear(
@@ -159,7 +154,7 @@ class Verifier(Operators[Any, Any]):
         rows = np.r_[tuple(runs)]
         product = np.hstack(
             [
-                reference.linear(inputs, np.vstack(thread_map(encoder.rounded, runs[some])))
+                reference.linear(inputs, reference_rows(encoder, runs[some]))
                 for some in spans(len(runs), 16)
             ]
         )
@@ -189,21 +184,32 @@ class Verifier(Operators[Any, Any]):
 
     def scan(self, scan: Scan[Any], out: Any) -> None:
         with self._backend.scope():
-            state, bare = self.empty(*scan.state.shape), self.empty(*out.shape)
-            self._backend.copy(scan.state, state)
-            parts = [(part[0].map(self._read), *part[1:]) for part in self._scan_parts(scan)]
-            self._backend.scan(replace(scan, state=state, skip=None, gate=None), bare)
+            checks = []
+            for part, tokens, channels in self._scan_parts(scan):
+                state, bare = self.empty(*part.state.shape), self.empty(*part.u.shape)
+                self._backend.copy(part.state, state)
+                self._backend.scan(replace(part, state=state, skip=None, gate=None), bare)
+                checks.append((part.map(self._read), (bare, out[tokens, channels], part.state)))
             self._backend.scan(scan, out)
-            for part, tokens, channels, state_rows in parts:
-                actual = [self._read(tensor, tokens, channels) for tensor in (bare, out)]
-                actual.append(self._read(scan.state, state_rows))
-                for found, expected in zip(actual, scan_reference(part), strict=True):
-                    self._compare("scan", found, expected, SCAN_TOLERANCE)
+            for inputs, outputs in checks:
+                self._compare_scan(inputs, [*map(self._read, outputs)])
 
-    def _scan_parts(self, scan: Scan[Any]) -> list[tuple[Scan[Any], slice, slice, slice]]:
+    def _compare_scan(self, inputs: Scan[Array], outputs: list[Array]) -> None:
+        expected = scan_reference(inputs)
+        errors = [*map(reference.relative_error, outputs, expected)]
+        drifts = [0.0] * len(errors)
+        if SCAN_TOLERANCE < max(errors) < math.inf:
+            # A state that hardly decays compounds the rounding of its decay, step after step.
+            drifts = [
+                *map(reference.relative_error, scan_reference(inputs, DECAY_ROUNDING), expected)
+            ]
+        for error, drift in zip(errors, drifts, strict=True):
+            self._judge(f"scan{self.where}", error, SCAN_TOLERANCE + drift)
+
+    def _scan_parts(self, scan: Scan[Any]) -> list[tuple[Scan[Any], slice, slice]]:
         """Some heads of one group of one sequence are a scan of their own."""
         if self._whole:
-            return [(scan, ALL, ALL, ALL)]
+            return [(scan, ALL, ALL)]
         size = ScanSizes.of(scan)
         width, group_heads = size.channels // size.heads, size.heads // size.groups
         count = min(max(1, _CHANNEL_SAMPLE[1] // width), group_heads)
@@ -231,7 +237,7 @@ class Verifier(Operators[Any, Any]):
                 "delta_bias": (ALL, heads),
             }
             views = {name: tensor[index[name]] for name, tensor in scan.tensors().items()}
-            parts.append((replace(scan, **views), tokens, channels, state_rows))
+            parts.append((replace(scan, **views), tokens, channels))
         return parts
 
     def score(self, logits: Any, master: Any, targets: Any) -> Array:

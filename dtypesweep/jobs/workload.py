@@ -4,17 +4,20 @@ import hashlib
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from dtypesweep.arguments import check_integer, check_path, check_seed
 from dtypesweep.arrays import Array
-from dtypesweep.errors import InputError, flag
+from dtypesweep.errors import InputError, flag, warn
 from dtypesweep.formats.storage import check_fit, parse_scale
 from dtypesweep.models.model import Recipe
 from dtypesweep.weights import seeded
 from dtypesweep.weights.load import load_master
 from dtypesweep.weights.master import Master
-from dtypesweep.weights.smoke import effective_seed, smoke_input
+from dtypesweep.weights.smoke import DEFAULT_WIDTH, LARGEST_WIDTH, effective_seed, smoke_input
 from dtypesweep.weights.text import read_text, text_windows
+from dtypesweep.weights.tokenizer import find_tokenizer
 
 PathLike = str | os.PathLike[str]
 Overrides = Mapping[str, str] | Iterable[tuple[str, str]]
@@ -31,6 +34,9 @@ class Workload:
     batch: int | None
     has_text: bool
     settings: dict[str, Any]
+    # The files that were found and read, beyond those that the request names.
+    files: list[Path]
+    warnings: list[str]
 
     @property
     def master(self) -> Master:
@@ -60,11 +66,14 @@ class Request:
     overrides: Overrides = ()
 
     def __post_init__(self) -> None:
-        least = 1 if self.text is None else 2
-        counts = ("seq_len", least), ("batch", 1), ("max_tokens", 2)
-        for name, smallest in counts:
-            if (value := getattr(self, name)) is not None and not smallest <= value <= _MOST_TOKENS:
-                raise InputError(f"{flag(name)} must be {smallest} to {_MOST_TOKENS}, not {value}")
+        check_integer("seq_len", self.seq_len, 1 if self.text is None else 2, _MOST_TOKENS)
+        check_integer("batch", self.batch, 1, _MOST_TOKENS)
+        check_integer("max_tokens", self.max_tokens, 2, _MOST_TOKENS)
+        check_integer("d_model", self.d_model, 1, LARGEST_WIDTH)
+        check_seed(self.seed)
+        check_path("model", "" if self.model is None else self.model)
+        for name in "text", "tokenizer", "revision":
+            check_path(name, getattr(self, name))
         if self.text is not None and self.model == "smoke":
             raise InputError("--text needs a language model: name one with --model")
         for name in "tokenizer", "max_tokens":
@@ -76,21 +85,25 @@ class Request:
 
     def recipe(self, headers_only: bool = False) -> Recipe:
         master = load_master(self.model, self.seed, self.d_model, self.revision, headers_only)
+        for message in master.warnings:
+            warn(message)
         return Recipe(master, self.scale, self.fit, self.overrides)
 
     def load(self) -> Workload:
         smoke = self.model == "smoke"
-        length, batch = self.seq_len or (3 if smoke else 128), self.batch or 1
+        length, batch = int(self.seq_len or (3 if smoke else 128)), int(self.batch or 1)
         if self.text is None and batch * length > _MOST_TOKENS:
             raise InputError(f"--batch × --seq-len is past the limit of {_MOST_TOKENS} tokens")
-        text = None if self.text is None else read_text(self.text)
+        if smoke and batch * length * int(self.d_model or DEFAULT_WIDTH) > _MOST_SMOKE_INPUTS:
+            limit = f"past the limit of {_MOST_SMOKE_INPUTS}"
+            raise InputError(f"--batch × --seq-len × --d-model is {limit}")
+        doubts: list[str] = []
+        text = None if self.text is None else read_text(self.text, doubts.append)
         recipe = self.recipe()
         master, size = recipe.master, recipe.master.architecture
         seed: int | None = self.seed or 0
+        files = list(master.files)
         if smoke:
-            if batch * length * size.width > _MOST_SMOKE_INPUTS:
-                limit = f"past the limit of {_MOST_SMOKE_INPUTS}"
-                raise InputError(f"--batch × --seq-len × --d-model is {limit}")
             seed = effective_seed(size.width, self.seed)
             inputs = smoke_input(batch, length, size.width, seed)
         elif text is None:
@@ -100,14 +113,25 @@ class Request:
                 if self.seed is not None:
                     raise InputError("--seed has nothing to draw with a checkpoint and --text")
                 seed = None
-            inputs = text_windows(text, master, self.tokenizer, length, self.max_tokens)
+            files.append(tokenizer := find_tokenizer(master, self.tokenizer, doubts.append))
+            inputs = text_windows(text, tokenizer, size.vocabulary, length, self.max_tokens)
+        for message in doubts:
+            warn(message)
         settings = recipe_settings(recipe) | {
             "seed": seed,
             "seq_len": inputs.shape[1],
             "windows": inputs.shape[0],
             "text": text and hashlib.sha256(inputs.astype("<i4").tobytes()).hexdigest()[:16],
         }
-        return Workload(recipe, inputs, self.batch, text is not None, settings)
+        return Workload(
+            recipe,
+            inputs,
+            self.batch,
+            text is not None,
+            settings,
+            files,
+            [*master.warnings, *doubts],
+        )
 
 
 def recipe_settings(recipe: Recipe) -> dict[str, Any]:

@@ -69,8 +69,9 @@ def _mamba2(ops: Ops, size: Architecture, w: Block, projected: Any, state: Layer
     u, b, c = _columns(_convolve(ops, ubc, w, state), size.inner, mixer_width, mixer_width)
     a_log, skip, bias = w["mixer.A_log"], w["mixer.D"], w["mixer.dt_bias"]
     y = ops.empty(*u.shape)
-    ops.scan(Scan(u, delta, a_log, b, c, state.scan, skip, bias, gate, size.delta_limit), y)
-    ops.rmsnorm(y, w["mixer.norm.weight"], y, size.epsilon, size.groups)
+    before_norm, after_norm = (None, gate) if size.norm_before_gate else (gate, None)
+    ops.scan(Scan(u, delta, a_log, b, c, state.scan, skip, bias, before_norm, size.delta_limit), y)
+    ops.rmsnorm(y, w["mixer.norm.weight"], y, size.epsilon, size.groups, after_norm)
     return y
 
 

@@ -1,7 +1,7 @@
 """A language model, run layer by layer over pieces of the input, so that memory stays bounded."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,8 +72,19 @@ class Schedule:
         return [piece for one in self.passes for piece in one.pieces]
 
 
-# Chooses the operators for a piece in a layer (None: embedding, final norm or head).
-Watcher = Callable[[int | None, Piece], Ops]
+class Watcher:
+    """Chooses the operators for each part of a forward pass. Verification subclasses it."""
+
+    def __init__(self, backend: AnyBackend) -> None:
+        self._backend = backend
+
+    def outside_layers(self, piece: Piece) -> Ops:
+        """The operators for the embedding, the final norm and the head."""
+        return self._backend
+
+    def layer(self, index: int, piece: Piece, x: Any) -> AbstractContextManager[Ops]:
+        """A context within which the layer runs on `x`, in place."""
+        return nullcontext(self._backend)
 
 
 class LanguageModel:
@@ -81,7 +92,7 @@ class LanguageModel:
         self.weights, self.backend = weights, weights.backend
         self._master = weights.model.master
         self.size = self._master.architecture
-        self.ops: Watcher = watcher or (lambda *_: self.backend)
+        self.watcher = watcher or Watcher(self.backend)
 
     def new_state(self, sequences: int) -> list[LayerState]:
         layers = range(self.size.layers)
@@ -94,12 +105,11 @@ class LanguageModel:
         pieces = [(piece, x[one.rows(piece), :]) for piece in one.pieces]
         with self.weights.block({"table": EMBEDDING}) as w:
             for piece, rows in pieces:
-                self.ops(None, piece).embed(w["table"], ids[one.rows(piece), :], rows)
+                self.watcher.outside_layers(piece).embed(w["table"], ids[one.rows(piece), :], rows)
         for index in range(size.layers):
             with self.weights.block(self._master.layer(index)) as w:
                 for piece, rows in pieces:
-                    with backend.scope():
-                        ops = self.ops(index, piece)
+                    with backend.scope(), self.watcher.layer(index, piece, rows) as ops:
                         state = (
                             states[index]
                             if states
@@ -110,7 +120,7 @@ class LanguageModel:
                         layer(ops, size, w, rows, state)
         with self.weights.block({"weight": FINAL_NORM}) as w:
             for piece, rows in pieces:
-                self.ops(None, piece).rmsnorm(rows, w["weight"], rows, size.epsilon)
+                self.watcher.outside_layers(piece).rmsnorm(rows, w["weight"], rows, size.epsilon)
         return x
 
     def head(self) -> AbstractContextManager[Block]:

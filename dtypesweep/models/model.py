@@ -65,6 +65,18 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
+def _pairs(overrides: object) -> list[tuple[str, str]]:
+    entries = overrides.items() if isinstance(overrides, Mapping) else overrides
+    pairs = []
+    for entry in entries if isinstance(entries, Iterable) else [entries]:
+        match entry:
+            case [str() as pattern, str() as dtype]:
+                pairs.append((pattern, find_dtype(dtype).name))
+            case _:
+                raise InputError(f"overrides map patterns to dtypes, and {entry!r} is no such pair")
+    return pairs
+
+
 class Recipe:
     """Everything about how a model is stored, apart from the dtype that is being swept."""
 
@@ -79,10 +91,8 @@ class Recipe:
         default = "tensor" if master.is_smoke else "group:128"
         self.scale = parse_scale(default if scale is None else scale)
         self.held: dict[str, DType] = {}
-        for pair in overrides.items() if isinstance(overrides, Mapping) else overrides:
-            if isinstance(pair, str) or len(pair) != 2:
-                raise InputError(f"overrides map patterns to dtypes, and {pair!r} is no such pair")
-            pattern, dtype = pair
+        self.overrides = _pairs(overrides)
+        for pattern, dtype in self.overrides:
             names = [name for name in master.matrices if _matches(name, pattern)]
             if not names:
                 kinds = ", ".join(dict.fromkeys(name.split(".")[-2] for name in master.matrices))

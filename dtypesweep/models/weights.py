@@ -22,7 +22,7 @@ class MountedWeights:
         self._hashes: dict[str, MatrixHash] = {}
         self._mounted: dict[str, Any] = {}
 
-    def unswept_values(self, name: str) -> Array:
+    def _unswept_values(self, name: str) -> Array:
         values = self.model.values(name)
         # The scan takes a row for each head, but Mamba-2 stores A_log as a vector.
         by_head = name.endswith("A_log") and self.model.master.architecture.heads
@@ -34,7 +34,7 @@ class MountedWeights:
 
     def _mount(self, name: str) -> Any:
         if not is_swept(name):
-            return self.backend.upload(self.unswept_values(name))
+            return self.backend.upload(self._unswept_values(name))
         matrix = self.backend.pack(self.model.master.tensors[name], self.model.storages[name])
         if self._hashing and name not in self._hashes:
             self._hashes[name] = self.backend.hash_matrix(matrix)

@@ -13,6 +13,7 @@ from dtypesweep.reference.operators import (
     linear,
     recurrence,
     rmsnorm,
+    silu,
     skip_and_gate,
     softplus,
     step_sizes,
@@ -54,8 +55,10 @@ def _mamba2(projected: Array, w: Weights, size: Architecture) -> Array:
     step = step_sizes(delta, w["mixer.dt_bias"], size.delta_limit)  # [T, heads]
     a_log = w["mixer.A_log"].reshape(-1, 1)
     y, _ = recurrence(u, step, a_log, b, c, np.zeros((size.inner, size.states)))
-    y = skip_and_gate(y, u, w["mixer.D"], z)
-    return rmsnorm(y, w["mixer.norm.weight"], size.epsilon, size.groups)
+    y = skip_and_gate(y, u, w["mixer.D"], None)
+    if size.norm_before_gate:
+        return rmsnorm(y, w["mixer.norm.weight"], size.epsilon, size.groups) * silu(z)
+    return rmsnorm(y * silu(z), w["mixer.norm.weight"], size.epsilon, size.groups)
 
 
 def layer(x: Array, w: Weights, size: Architecture) -> Array:

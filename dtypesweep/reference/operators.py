@@ -11,6 +11,8 @@ from dtypesweep.arrays import Array, position_signs
 
 TOLERANCE = 1e-5
 SCAN_TOLERANCE = 1e-4
+# A float32 exponential is good to two units in the last place, which just under 1 is this share.
+DECAY_ROUNDING = 2.0**-23
 
 
 def wide(array: Array) -> Array:
@@ -49,10 +51,13 @@ def finish_linear(y: Array, bias: Array | None, residual: Array | None, relu: bo
     return y if residual is None else y + residual
 
 
-def rmsnorm(x: Array, weight: Array | None, epsilon: float, groups: int = 1) -> Array:
+def rmsnorm(
+    x: Array, weight: Array | None, epsilon: float, groups: int = 1, gate: Array | None = None
+) -> Array:
     parts = np.split(wide(x), groups, axis=1)
     y = np.hstack([p / np.sqrt(np.mean(p**2, axis=1, keepdims=True) + epsilon) for p in parts])
-    return y if weight is None else y * weight
+    y = y if weight is None else y * weight
+    return y if gate is None else y * silu(gate)
 
 
 def conv(x: Array, weight: Array, bias: Array | None, past: Array) -> tuple[Array, Array]:
@@ -68,11 +73,12 @@ def step_sizes(delta: Array, bias: Array | None, limit: tuple[float, float]) -> 
 
 
 def recurrence(
-    u: Array, step: Array, a_log: Array, b: Array, c: Array, h: Array
+    u: Array, step: Array, a_log: Array, b: Array, c: Array, h: Array, decay_error: float = 0.0
 ) -> tuple[Array, Array]:
     """u [T, C], step [T, H], a_log [H, N or 1], b and c [T, G × N], h [C, N]. Returns C · h and h.
 
     As in Mamba's own code, B is discretised by Euler's rule, not by a zero-order hold.
+    `decay_error` makes every decay too large by that share, to show what its rounding can do.
     """
     (tokens, channels), heads, states = u.shape[-2:], step.shape[-1], h.shape[-1]
     head = np.arange(channels) // (channels // heads)
@@ -81,7 +87,7 @@ def recurrence(
     b, c = (wide(mixer).reshape(*u.shape[:-1], -1, states) for mixer in (b, c))
     y = np.empty(u.shape)
     for t in range(tokens):
-        decay = np.exp(step[..., t, :, None] * a)[..., head, :]
+        decay = np.exp(step[..., t, :, None] * a + decay_error)[..., head, :]
         h = decay * h + (step[..., t, head] * u[..., t, :])[..., None] * b[..., t, group, :]
         y[..., t, :] = np.einsum("...cn,...cn->...c", h, c[..., t, group, :])
     return y, h

@@ -21,7 +21,7 @@ from dtypesweep.report.view import (
     size,
     verdict,
     where,
-    with_share,
+    with_interval,
 )
 
 
@@ -78,7 +78,7 @@ def _position_column(index: int, first: int, last: int) -> Column:
 
 def _part_line(row: PartRow) -> str:
     words = pairs(row, bytes_saved="d", kl=".4g", kl_stderr=".2g", kl_per_megabyte=".4g")
-    words += pairs(row, perplexity=".6g", top1=".4f")
+    words += pairs(row, perplexity=".6g", top1=".4f", kl_p99=".4g", kl_max=".4g")
     stretches = ",".join(f"{s.first}-{s.last}:{s.kl:.3g}" for s in row.by_position)
     words += [f"kl_by_position={stretches}"] if stretches else []
     return " ".join([f"{row.part.replace(' ', '_'):<12}", *words, verdict(row)])
@@ -93,10 +93,12 @@ def sensitivity_view(report: SensitivityReport) -> View:
     columns = [
         part,
         Column("saves", lambda row: size(row.bytes_saved)),
-        Column("KL", lambda row: with_share(row.kl, row.kl_stderr)),
+        Column("KL", lambda row: with_interval(row.kl, row.kl_interval)),
         figure("KL/MB saved", "kl_per_megabyte", ".3g"),
         figure("perplexity", "perplexity", ".5g", optional=True),
         figure("top-1", "top1", ".3f", optional=True),
+        figure("KL p99", "kl_p99", ".2g", optional=True),
+        figure("KL max", "kl_max", ".2g", optional=True),
         VERDICT,
     ]
     measured = [row for row in rows if row.by_position]

@@ -1,13 +1,11 @@
 """`check`, `doctor` and `compile`."""
 
 from collections import Counter
-from xml.etree import ElementTree
 
 from dtypesweep.formats.registry import EXTENDED
 from dtypesweep.jobs.check.suite import CheckReport, CheckRow
 from dtypesweep.jobs.doctor import Diagnosis, DoctorReport
 from dtypesweep.jobs.precompile import CompileReport, KernelRow
-from dtypesweep.report.render import printable
 from dtypesweep.report.view import (
     VERDICT,
     Table,
@@ -47,28 +45,6 @@ def check_view(report: CheckReport) -> View:
     lines = [check_line(row) for row in report.results]
     tables = [Table(columns, report.results)]
     return View("check", report, CheckRow, tables, lines, "", failures + closing, closing)
-
-
-def junit(report: CheckReport) -> str:
-    suite = ElementTree.Element("testsuite", name="dtypesweep check")
-    facts = [*(report.device or {}).items(), *report.versions.items()]
-    properties = ElementTree.SubElement(suite, "properties")
-    for name, value in [*facts, *(("warning", text) for text in report.warnings)]:
-        ElementTree.SubElement(properties, "property", name=name, value=printable(str(value)))
-    tags = {"fail": "failure", "error": "error", "skip": "skipped"}
-    cases = [(f"{r.target}.{r.op}", r.name, tags.get(r.status), r.message) for r in report.results]
-    if report.backend is None:
-        cases += [(skip.backend, "available", "skipped", skip.reason) for skip in report.skipped]
-    cases += [("run", "complete", "error", message) for message in ending(report)]
-    for group, name, tag, message in cases:
-        case = ElementTree.SubElement(suite, "testcase", classname=group, name=printable(name))
-        if tag:
-            ElementTree.SubElement(case, tag, message=printable(message or ""))
-    counts = Counter(tag for _, _, tag, _ in cases)
-    totals = {"failures": counts["failure"], "errors": counts["error"], "tests": len(cases)}
-    suite.attrib |= {k: str(v) for k, v in (totals | {"skipped": counts["skipped"]}).items()}
-    ElementTree.indent(suite)
-    return ElementTree.tostring(suite, "unicode", xml_declaration=True) + "\n"
 
 
 def _diagnosis_lines(row: Diagnosis) -> list[str]:

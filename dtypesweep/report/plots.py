@@ -21,6 +21,8 @@ from dtypesweep.report.view import size
 _BLUE, _GREY, _ORANGE = "#1f5fa8", "#6b7078", "#d9730d"
 _LINE_INCHES = 0.2
 _MOST_CURVES = 10
+# The choice of a format is made at this width and under, so those get most of the picture.
+_CHOICE_BITS = 8
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "axes.spines.top": False,
@@ -65,51 +67,31 @@ def _apart(heights: Sequence[float], gap: float) -> list[float]:
     return placed
 
 
-def _sweep(report: Report) -> Figure | None:
-    by_kl = any(row.kl is not None for row in report.results)
+# A point is (bits a weight, loss). Dtypes that agree in both share it.
+Points = dict[tuple[float, float], list[Row]]
 
-    def loss(row: Row) -> float:
-        value = row.kl if by_kl else row.format_error
-        return math.nan if value is None else value
 
-    rows = [row for row in report.results if _usable(row, loss(row))]
-    if not rows:
-        return None
-    # Below this a loss is float32's own rounding, and dtypes of one size share a point.
-    floor = 1e-9 if by_kl else 1e-6
-    points: dict[tuple[float, float], list[Row]] = {}
-    for row in sorted(rows, key=lambda row: (-max(loss(row), floor), row.bits_per_weight)):
-        points.setdefault((row.bits_per_weight, max(loss(row), floor)), []).append(row)
-    figure = _figure(f"Quality against size: {describe_settings(report)}", report, len(points))
-    axes = figure.subplots()
-    _log_axis(axes, "x", 2)
+def _quality_panel(axes: Axes, points: Points, report: Report) -> None:
     _log_axis(axes, "y")
-    measure = "KL from the master, nats" if by_kl else "format error"
-    axes.set(xlabel="bits a weight, with scales", ylabel=f"{measure} (floored at {floor:g})")
     axes.grid()
     unbeaten = sorted(point for point, same in points.items() if any(r.pareto for r in same))
     if unbeaten:
         axes.plot(*zip(*unbeaten, strict=True), color=_BLUE, lw=1, label="unbeaten in size and KL")
-    if limit := report.budget.get("max_kl"):
-        axes.axhline(limit, color=_ORANGE, lw=0.8, ls="--", label="--max-kl")
-    if unbeaten:
-        axes.legend(loc="lower left", frameon=False)
+
+    def is_recommended(point: tuple[float, float]) -> bool:
+        return any(row.dtype == report.recommended for row in points[point])
 
     def colour(point: tuple[float, float]) -> str:
-        chosen = any(row.dtype == report.recommended for row in points[point])
-        return _ORANGE if chosen else _BLUE if point in unbeaten else _GREY
+        return _ORANGE if is_recommended(point) else _BLUE if point in unbeaten else _GREY
 
     for point, same in points.items():
-        marker = "D" if same[0].extended else "o"
-        axes.plot(*point, marker, color=colour(point), ms=5)
+        axes.plot(*point, "D" if same[0].extended else "o", color=colour(point), ms=5)
     low, high = map(math.log, axes.get_ylim())
     heights = [(math.log(y) - low) / (high - low) for _, y in points]
     gap = min(0.04, 0.97 / len(points))
     for (point, same), height in zip(points.items(), _apart(heights, gap), strict=True):
-        names = ", ".join(map(_named, same))
-        chosen = any(row.dtype == report.recommended for row in same)
         axes.annotate(
-            names + " ← recommended" * chosen,
+            ", ".join(map(_named, same)) + " ← recommended" * is_recommended(point),
             point,
             (1.04, height),
             textcoords="axes fraction",
@@ -118,6 +100,42 @@ def _sweep(report: Report) -> Figure | None:
             arrowprops={"arrowstyle": "-", "color": "#cfd3d9", "lw": 0.6, "relpos": (0, 0.5)},
             zorder=1,
         )
+
+
+def _sweep(report: Report) -> Figure | None:
+    by_kl = any(row.kl is not None for row in report.results)
+
+    def loss(row: Row) -> float:
+        value = row.kl if by_kl else row.format_error
+        return math.nan if value is None else value
+
+    # Below this a loss is float32's own rounding.
+    floor = 1e-9 if by_kl else 1e-6
+    narrow: Points = {}
+    wide: Points = {}
+    rows = (row for row in report.results if _usable(row, loss(row)))
+    for row in sorted(rows, key=lambda row: (-max(loss(row), floor), row.bits_per_weight)):
+        points = narrow if row.bits <= _CHOICE_BITS else wide
+        points.setdefault((row.bits_per_weight, max(loss(row), floor)), []).append(row)
+    if not (panels := [points for points in (narrow, wide) if points]):
+        return None
+    title = f"Quality against size: {describe_settings(report)}"
+    figure = _figure(title, report, max(map(len, panels)) + 6)
+    figure.set_figwidth(8 + 2 * len(panels))
+    shares = [5, 1][: len(panels)]
+    all_axes = figure.subplots(1, len(panels), width_ratios=shares, squeeze=False)[0]
+    first, measure = all_axes[0], "KL from the master, nats" if by_kl else "format error"
+    first.set(ylabel=f"{measure} (floored at {floor:g})")
+    if limit := report.budget.get("max_kl"):
+        first.axhline(limit, color=_ORANGE, lw=0.8, ls="--", label="--max-kl")
+    for axes, points in zip(all_axes, panels, strict=True):
+        if points is wide:
+            _log_axis(axes, "x", 2)
+        title = f"{_CHOICE_BITS} bits and under" if points is narrow else "Wider"
+        axes.set(title=title, xlabel="bits a weight, with scales")
+        _quality_panel(axes, points, report)
+    if first.get_legend_handles_labels()[0]:
+        first.legend(loc="lower left", frameon=False)
     return figure
 
 

@@ -1,5 +1,6 @@
 """The sweep, its dry run and the list of dtypes."""
 
+import shlex
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,7 @@ from dtypesweep.report.view import (
     size,
     verdict,
     where,
-    with_share,
+    with_interval,
 )
 
 _EXTENDED_TITLE = "Extended formats, which are not among the 34:"
@@ -41,7 +42,7 @@ def row_line(row: Row) -> str:
         words.append("shape=[{} {} {}]".format(*row.shape))
     words += pairs(row, checksum=".8g", bits="d", format_error=".3g", kernel_error=".3g")
     words += pairs(row, weight_bytes="d", perplexity=".6g", perplexity_stderr=".2g")
-    words += pairs(row, kl=".6g", kl_stderr=".2g", top1=".4f")
+    words += pairs(row, kl=".6g", kl_stderr=".2g", top1=".4f", kl_p99=".4g", kl_max=".4g")
     return " ".join([*words, verdict(row)])
 
 
@@ -83,13 +84,16 @@ def _coverage(report: Report) -> list[str]:
     rows = f"up to {checked.matrix_rows} rows" if checked.matrix_rows else "all rows"
     return [
         f"Verified: {checked.layers} of {checked.of_layers} layers, the embedding and the head; "
-        f"{checked.tokens} of {checked.of_tokens} tokens; {rows} of each matrix."
+        f"{checked.tokens} of {checked.of_tokens} tokens; {rows} of each matrix; "
+        f"one whole layer{'' if checked.whole_layers else ', with the master weights'}."
     ]
 
 
 def _decision(report: Report) -> list[str]:
     if not (report.budget and report.complete):
         return []
+    if report.master_is_chance:
+        return ["Recommended: none. The master is no better than chance on this text."]
     best = next((row for row in report.results if row.dtype == report.recommended), None)
     if best is None:
         passing = [row for row in report.results if row.status == "pass"]
@@ -102,7 +106,10 @@ def _decision(report: Report) -> list[str]:
                 f"and the lowest KL is {truest.dtype}'s ({truest.kl:.3g})."
             ]
         return ["Recommended: none. No passing dtype is within the budget.", *nearest]
-    return [f"Recommended: {best.dtype} ({size(best.model_bytes)}, KL {best.kl:.3g})"]
+    return [
+        f"Recommended: {best.dtype} ({size(best.model_bytes)}, KL {best.kl:.3g}), stored with "
+        f"{shlex.join(report.recommended_options or [])}, at --seq-len {report.settings['seq_len']}"
+    ]
 
 
 def _columns(report: Report) -> list[Column]:
@@ -112,8 +119,10 @@ def _columns(report: Report) -> list[Column]:
         return [
             name,
             _MODEL_SIZE,
-            Column("perplexity", lambda r: with_share(r.perplexity, r.perplexity_stderr, 4)),
-            Column("KL", lambda row: with_share(row.kl, row.kl_stderr)),
+            Column("perplexity", lambda r: with_interval(r.perplexity, r.perplexity_interval, 4)),
+            Column("KL", lambda row: with_interval(row.kl, row.kl_interval)),
+            figure("KL p99", "kl_p99", ".2g", optional=True),
+            figure("KL max", "kl_max", ".2g", optional=True),
             figure("top-1", "top1", ".3f", optional=True),
             _BITS_PER_WEIGHT,
             figure("checksum", "checksum", ".8g", optional=True),
@@ -142,7 +151,7 @@ def sweep_view(report: Report) -> View:
     frontier = sorted((row for row in rows if row.pareto), key=lambda row: row.model_bytes)
     if frontier:
         legend = [
-            "± is one standard error.",
+            "± is a 95% interval, for more text of this kind.",
             "* Every other row is larger, or has more KL, or equals it in both.",
         ]
     unbeaten = [f"Unbeaten in size and KL: {', '.join(row.dtype for row in frontier)}"]

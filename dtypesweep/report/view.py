@@ -57,12 +57,13 @@ def label(title: str, name: str, optional: bool = False) -> Column:
 VERDICT = Column("verdict", lambda row: row.status.upper(), numeric=False)
 
 
-def with_share(value: float | None, stderr: float | None, digits: int = 3) -> str:
-    """The standard error as a share of the value, rounded up."""
+def with_interval(value: float | None, ends: tuple[float, float] | None, digits: int = 3) -> str:
+    """The distance to the interval's upper end as a share of the value, rounded up."""
     text = number(value, f".{digits}g")
-    if not (value and stderr and math.isfinite(stderr / value)):
+    if not (value and ends and math.isfinite(ends[1] / value)):
         return text
-    return f"{text} ±{math.ceil(100 * stderr / value)}%"
+    share = math.ceil(100 * (ends[1] / value - 1))
+    return f"{text} ±{share}%" if share < 1000 else f"{text} ±999%+"
 
 
 def size(count: int) -> str:
@@ -99,3 +100,14 @@ def ending(outcome: Outcome) -> list[str]:
     if outcome.error:
         return [f"ERROR: {outcome.error}"]
     return [] if outcome.complete else ["INCOMPLETE: interrupted"]
+
+
+@dataclass(frozen=True)
+class _NoRecord:
+    pass
+
+
+def unfinished_view(command: str, cause: str) -> View:
+    outcome = Outcome(error=cause)
+    lines = ending(outcome)
+    return View(command, outcome, _NoRecord, [], [], notes=lines, closing=lines)

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+Shapes = dict[str, tuple[int, ...]]
+
 EMBEDDING = "backbone.embeddings.weight"
 FINAL_NORM = "backbone.norm_f.weight"
 HEAD = "lm_head.weight"
@@ -34,6 +36,7 @@ class Architecture:
     epsilon: float = 1e-5
     mixer_epsilon: float = 1e-6
     delta_limit: tuple[float, float] = (0.0, math.inf)
+    norm_before_gate: bool = False
 
     @property
     def conv_channels(self) -> int:
@@ -44,8 +47,8 @@ class Architecture:
         """The outputs of in_proj."""
         return self.inner + self.conv_channels + self.heads
 
-    def layer_shapes(self) -> dict[str, tuple[int, ...]]:
-        mixer: dict[str, tuple[int, ...]] = {
+    def layer_shapes(self) -> Shapes:
+        mixer: Shapes = {
             "in_proj.weight": (self.projected, self.width),
             "conv1d.weight": (self.conv_channels, 1, self.taps),
         }
@@ -64,8 +67,8 @@ class Architecture:
             mixer |= {"in_proj.bias": (self.projected,), "out_proj.bias": (self.width,)}
         return {"norm.weight": (self.width,)} | {f"mixer.{k}": v for k, v in mixer.items()}
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        shapes: dict[str, tuple[int, ...]] = {EMBEDDING: (self.vocabulary, self.width)}
+    def shapes(self) -> Shapes:
+        shapes: Shapes = {EMBEDDING: (self.vocabulary, self.width)}
         for index in range(self.layers):
             shapes |= {layer_prefix(index) + k: v for k, v in self.layer_shapes().items()}
         shapes[FINAL_NORM] = (self.width,)

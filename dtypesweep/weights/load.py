@@ -18,8 +18,6 @@ def load_master(
     headers_only: bool = False,
 ) -> Master:
     source = os.fspath(model)
-    if seed is not None and not 0 <= seed < 2**64:
-        raise InputError(f"--seed must be from 0 to 2^64 - 1, not {seed}")
     if d_model is not None and model != "smoke":
         raise InputError("--d-model applies only to --model smoke")
     if revision is not None and not is_hub_id(source):
@@ -31,7 +29,8 @@ def load_master(
             raise InputError(f"{source} is both a preset and a path: write ./{source} for the path")
         return seeded_master(source, PRESETS[source], seed or 0)
 
-    from dtypesweep.weights.checkpoint import load_checkpoint, locate
+    from dtypesweep.weights.checkpoint import load_checkpoint
+    from dtypesweep.weights.locate import Location, locate
 
     # A mistyped path under a folder that exists is not sent to the hub.
     folder = Path(source).parent
@@ -39,8 +38,8 @@ def load_master(
         suggest(source, map(str, folder.iterdir())) if folder.name and os.path.isdir(folder) else ""
     )
     if is_hub_id(source) and not near:
-        return load_checkpoint(source, Hub(source, revision), None, headers_only)
+        return load_checkpoint(source, Location(Hub(source, revision)), headers_only)
     if not os.path.exists(source):
         hint = near or suggest(source, ["smoke", *PRESETS])
         raise InputError(f"--model {source}: no such path, preset or hub id{hint}")
-    return load_checkpoint(source, *locate(Path(source)), headers_only)
+    return load_checkpoint(source, locate(Path(source)), headers_only)

@@ -10,6 +10,7 @@ import numpy as np
 from dtypesweep.arrays import Array
 from dtypesweep.parallel import row_blocks, thread_map
 from dtypesweep.weights.architecture import EMBEDDING, HEAD, Architecture, is_swept, layer_prefix
+from dtypesweep.weights.repository import Repository
 
 
 class MasterTensor:
@@ -75,7 +76,10 @@ class Master:
     architecture: Architecture
     tensors: dict[str, MasterTensor] = field(repr=False)
     random: bool = False
-    find_tokenizer: Callable[[], Path | None] = field(default=lambda: None, repr=False)
+    # Only a checkpoint has these: where it is, the files that were read, and doubts about them.
+    repository: Repository | None = None
+    files: tuple[Path, ...] = ()
+    warnings: tuple[str, ...] = ()
 
     @property
     def is_smoke(self) -> bool:

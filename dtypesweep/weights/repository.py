@@ -4,16 +4,25 @@ import os
 import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 
 from dtypesweep.errors import InputError
-
-Shapes = dict[str, tuple[int, ...]]
+from dtypesweep.weights.architecture import Shapes
+from dtypesweep.weights.files import reading
 
 
 class Repository(ABC):
     @abstractmethod
     def find(self, name: str) -> Path | None: ...
+
+    def listing(self) -> list[Path]:
+        """The files at the top, where they can be had without fetching them."""
+        return []
+
+    def lacks(self, wanted: str) -> InputError:
+        """The error for something that was not found."""
+        return InputError(f"{self} has no {wanted}")
 
     def remote_shapes(self) -> Shapes | None:
         """The tensors' shapes, where they can be had without fetching the weights."""
@@ -30,28 +39,44 @@ class Folder(Repository):
     def find(self, name: str) -> Path | None:
         return self.path / name if os.path.isfile(self.path / name) else None
 
+    def listing(self) -> list[Path]:
+        with reading(self.path):
+            return sorted(path for path in self.path.iterdir() if path.is_file())
 
-@dataclass(frozen=True)
+
+@dataclass
 class Hub(Repository):
     """huggingface_hub's cache, token and offline settings all apply."""
 
     name: str
     revision: str | None = None
+    # Why the hub cannot be reached. From then on only the cache is searched.
+    _outage: str | None = None
+    _revision_is_current: bool = False
 
     def __str__(self) -> str:
         return self.name
 
     def find(self, name: str) -> Path | None:
-        from huggingface_hub import constants, errors, hf_hub_download
+        from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
         try:
-            return Path(hf_hub_download(self.name, name, revision=self.revision))
-        except errors.LocalEntryNotFoundError as error:
-            # Offline, a weight file that is not cached may simply be of another layout.
-            if constants.HF_HUB_OFFLINE and name != "config.json":
+            # The cache remembers absent files. Asking a hub that is down costs half a minute.
+            known = try_to_load_from_cache(self.name, name, revision=self.revision)
+            if self._revision_is_current and not isinstance(known, str | None):
                 return None
-            cause = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else _gist(error.__cause__)
-            raise self._failure(f"{name} is not cached, and cannot be fetched ({cause})") from error
+            cached = self._outage is not None
+            path = hf_hub_download(self.name, name, revision=self.revision, local_files_only=cached)
+            self._revision_is_current = True
+            return Path(path)
+        except errors.LocalEntryNotFoundError as error:
+            # A file that is not cached may simply belong to another layout. A mirror says that a
+            # file is absent with a bare 404, which the library takes for an outage.
+            answer = getattr(error.__cause__, "response", None)
+            if not cached and getattr(answer, "status_code", None) != HTTPStatus.NOT_FOUND:
+                offline = constants.HF_HUB_OFFLINE
+                self._outage = "HF_HUB_OFFLINE is set" if offline else _gist(error.__cause__)
+            return None
         except errors.EntryNotFoundError:
             return None
         except errors.GatedRepoError as error:
@@ -62,6 +87,11 @@ class Hub(Repository):
             raise self._failure(f"no revision {self.revision!r}") from error
         except Exception as error:  # the HTTP library, and so its errors, differ between releases
             raise self._failure(f"cannot fetch {name}: {_gist(error)}") from error
+
+    def lacks(self, wanted: str) -> InputError:
+        if self._outage:
+            return self._failure(f"cannot fetch ({self._outage}), and the cache has no {wanted}")
+        return self._failure(f"it has no {wanted}")
 
     def _failure(self, cause: str) -> InputError:
         return InputError(f"{self.name} is not a path here, and as a hub id: {cause}")

@@ -1,39 +1,37 @@
-"""A safetensors file as memory-mapped arrays."""
+"""The tensors of a safetensors file."""
 
 import json
 from pathlib import Path
 
-import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from dtypesweep.arrays import Array
 from dtypesweep.errors import InputError
-from dtypesweep.weights.files import element_type, reading
+from dtypesweep.weights.files import reading
+from dtypesweep.weights.tensor_file import FileTensor, FileTensors, OtherTensor, TensorFile
 
 _TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "bfloat16"}
+_LENGTH_BYTES = 8
 
 
-def read_safetensors(path: Path) -> dict[str, Array]:
-    with reading(path):
-        # The library checks every size and offset, but hands out only copies.
-        try:
-            with safe_open(path, "numpy"):
-                pass
-        except SafetensorError as error:
-            raise InputError(f"{path} is truncated or its header is wrong: {error}") from error
-        content = np.asarray(np.memmap(path, np.uint8, "r"))
-    data_start = 8 + int.from_bytes(content[:8].tobytes(), "little")
-    header = json.loads(content[8:data_start].tobytes())
+def read_safetensors(path: Path) -> FileTensors:
+    file = TensorFile(path)
+    # The library checks every size and offset, but reads only through a mapping.
+    try:
+        with reading(path), safe_open(path, "numpy"):
+            pass
+    except SafetensorError as error:
+        raise InputError(f"{path} is truncated or its header is wrong: {error}") from error
+    header_bytes = int.from_bytes(file.read(0, _LENGTH_BYTES), "little")
+    header = json.loads(file.read(_LENGTH_BYTES, header_bytes))
     header.pop("__metadata__", None)
-    arrays = {}
+    tensors: FileTensors = {}
     for name, entry in header.items():
+        shape, start = tuple(entry["shape"]), entry["data_offsets"][0]
         if entry["dtype"] not in _TYPES:
-            raise InputError(f"{path}: tensor {name!r} is {entry['dtype']}, not a plain float")
-        start, stop = entry["data_offsets"]
-        values = content[data_start + start : data_start + stop].view(
-            element_type(_TYPES[entry["dtype"]])
-        )
-        if not values.size or len(entry["shape"]) > 3:
-            raise InputError(f"{path}: tensor {name!r} has the unusable shape {entry['shape']}")
-        arrays[name] = values.reshape(entry["shape"])
-    return arrays
+            tensors[name] = OtherTensor(f"is {entry['dtype']}, not a plain float")
+        elif not shape or 0 in shape:
+            tensors[name] = OtherTensor(f"has the unusable shape {list(shape)}")
+        else:
+            start += _LENGTH_BYTES + header_bytes
+            tensors[name] = FileTensor.contiguous(file, start, _TYPES[entry["dtype"]], shape)
+    return tensors

@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from dtypesweep.arrays import Array
-from dtypesweep.errors import InputError
 from dtypesweep.weights import seeded
 from dtypesweep.weights.architecture import Architecture, layer_prefix
 from dtypesweep.weights.master import Master, MasterTensor
@@ -26,8 +25,6 @@ def _pattern(count: int, period: int, step: float) -> Array:
 
 
 def smoke_master(width: int, seed: int | None) -> Master:
-    if not 1 <= width <= LARGEST_WIDTH:
-        raise InputError(f"--d-model must be from 1 to {LARGEST_WIDTH}, not {width}")
     seed, inner = effective_seed(width, seed), 2 * width
 
     def matrix(name: str, rows: int, columns: int, period: int) -> Array:

@@ -1,99 +1,106 @@
 """A text to score, as windows of token ids."""
 
-import io
 import json
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from dtypesweep.arrays import Array
 from dtypesweep.errors import InputError
-from dtypesweep.weights.files import reading, refuse_impostor
-from dtypesweep.weights.master import Master
-from dtypesweep.weights.repository import Folder, Hub, is_hub_id
+from dtypesweep.weights.files import decoded, reading
+from dtypesweep.weights.tokenizer import token_ids
 
+STANDARD_INPUT = "-"
 _LARGEST_TEXT_BYTES = 64 << 20
 # No tokenizer averages this many characters a token, so what lies beyond cannot be scored.
-_CHARACTERS_A_TOKEN = 64
+_CHARACTERS_PER_TOKEN = 64
+_JSON_LINES = ".jsonl", ".ndjson"
+_EXPORT = "export its text as JSON Lines (.jsonl) with a `text` field"
+_NOT_TEXT = {
+    b"\x1f\x8b": "is compressed with gzip: unpack it first, as with gunzip",
+    b"\x28\xb5\x2f\xfd": "is compressed with zstd: unpack it first",
+    b"\xfd7zXZ\0": "is compressed with xz: unpack it first",
+    b"BZh91AY": "is compressed with bzip2: unpack it first",
+    b"PK\3\4": "is a zip archive or an office document: save its text as a .txt file",
+    b"%PDF-": "is a PDF: save its text as a .txt file",
+    b"PAR1": f"is a Parquet file: {_EXPORT}",
+    b"ARROW1\0": f"is an Arrow file: {_EXPORT}",
+    b"\xff\xff\xff\xff": f"is an Arrow file: {_EXPORT}",
+    b"version https://git-lfs": "is a Git LFS pointer, not the file itself: run `git lfs pull`",
+}
 
 
-def _decoded(content: bytes, name: object) -> str:
-    """UTF-8, -16 or -32, with any byte-order mark dropped and every line ending made \\n."""
-    encoding = json.detect_encoding(content)
+def _text_field(line: str) -> str | None:
+    record = json.loads(line)
+    text = record.get("text") if isinstance(record, dict) else None
+    return text if isinstance(text, str) else None
+
+
+def _joined_records(content: str, name: str, warn: Callable[[str], None]) -> str:
+    texts, without = [], []
+    # Not splitlines, which also breaks at characters that JSON may hold within a string.
+    for number, line in enumerate(content.split("\n"), 1):
+        try:
+            if line.strip() and (text := _text_field(line)) is None:
+                without.append(number)
+            elif line.strip() and text:
+                text.encode()  # JSON can spell half of a surrogate pair
+                texts.append(text)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{name}, line {number}, is not usable JSON: {error}") from error
+    if without and not texts:
+        raise InputError(f'{name}: no line has a `text` field, as in {{"text": "…"}}')
+    if without:
+        warn(f"{name}: {len(without)} line(s) have no `text` field, from line {without[0]} on")
+    return "\n\n".join(texts)
+
+
+def _looks_like_json_lines(text: str) -> bool:
     try:
-        return io.TextIOWrapper(io.BytesIO(content), encoding).read()
-    except UnicodeError as error:
-        raise InputError(f"{name} is not {encoding} text: save it as UTF-8 ({error})") from error
+        return _text_field(text.lstrip().partition("\n")[0]) is not None
+    except (ValueError, RecursionError):
+        return False
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
-    name = "standard input" if path == "-" else os.fspath(path)
-    with reading(name), sys.stdin.buffer if path == "-" else open(path, "rb") as file:
+def read_text(path: str | os.PathLike[str], warn: Callable[[str], None]) -> str:
+    piped = path == STANDARD_INPUT
+    name = "standard input" if piped else os.fspath(path)
+    if piped and sys.stdin is None:
+        raise InputError("standard input is closed")
+    with reading(name), sys.stdin.buffer if piped else open(path, "rb") as file:
         content = file.read(_LARGEST_TEXT_BYTES + 1)
+    for magic, complaint in _NOT_TEXT.items():
+        if content.startswith(magic):
+            raise InputError(f"{name} {complaint}")
     if len(content) > _LARGEST_TEXT_BYTES:
         raise InputError(f"{name} is past the limit of {_LARGEST_TEXT_BYTES >> 20} MiB for a text")
-    text = _decoded(content, name)
+    text = decoded(content, name)
     if "\0" in text:
         raise InputError(f"{name} is binary data, not text")
+    if name.lower().endswith(_JSON_LINES):
+        text = _joined_records(text, name, warn)
+    elif name.lower().endswith(".json") or _looks_like_json_lines(text):
+        warn(f"{name} is scored as it stands, JSON and all; only a .jsonl file's `text` is picked")
     if not text.strip():
         raise InputError(f"{name} is empty")
     return text
 
 
-def _tokenizer_file(master: Master, choice: str | os.PathLike[str] | None) -> Path:
-    if choice is None:
-        if found := master.find_tokenizer():
-            return found
-        raise InputError(f"{master.source} has no tokenizer.json: name one with --tokenizer")
-    name = os.fspath(choice)
-    if os.path.isfile(name):
-        return Path(name)
-    if found := (Hub(name) if is_hub_id(name) else Folder(Path(name))).find("tokenizer.json"):
-        return found
-    raise InputError(f"--tokenizer {name}: no tokenizer.json there")
-
-
-def _token_ids(path: Path, text: str) -> Array:
-    from tokenizers import Tokenizer
-
-    refuse_impostor(path)
-    with reading(path):
-        definition = _decoded(path.read_bytes(), path)
-    try:
-        tokenizer: Any = Tokenizer.from_str(definition)
-        # A saved tokenizer may cut or pad what it encodes. The API changed in tokenizers 1.0.
-        if hasattr(tokenizer, "compile"):
-            whole = {"padding": None, "truncation": None}
-            encoding = tokenizer.compile().encode(text, add_special_tokens=False, **whole)
-        else:
-            tokenizer.no_padding()
-            tokenizer.no_truncation()
-            encoding = tokenizer.encode(text, add_special_tokens=False)
-    except Exception as error:  # the library raises the base class
-        raise InputError(f"{path} is not a usable tokenizer: {error}") from error
-    return np.array(encoding.ids, np.int64)
-
-
 def text_windows(
-    text: str,
-    master: Master,
-    tokenizer: str | os.PathLike[str] | None,
-    length: int,
-    max_tokens: int | None,
+    text: str, tokenizer: Path, vocabulary: int, length: int, max_tokens: int | None
 ) -> Array:
     """Whole windows, less the remainder; or one short window, if that is all there is."""
-    path = _tokenizer_file(master, tokenizer)
     if max_tokens:
-        text = text[: (max_tokens + 64) * _CHARACTERS_A_TOKEN]
-    ids = _token_ids(path, text)[:max_tokens]
+        text = text[: (max_tokens + 64) * _CHARACTERS_PER_TOKEN]
+    ids = token_ids(tokenizer, text)[:max_tokens]
     if len(ids) < 2:
         raise InputError(f"--text has {len(ids)} token(s), and scoring needs at least 2")
-    if ids.max() >= (vocabulary := master.architecture.vocabulary):
+    if ids.max() >= vocabulary:
         raise InputError(
-            f"{path} gives token id {ids.max()}, past the model's vocabulary of {vocabulary}"
+            f"{tokenizer} gives token id {ids.max()}, past the model's vocabulary of {vocabulary}"
         )
     length = min(length, len(ids))
     return ids[: len(ids) // length * length].astype(np.int32).reshape(-1, length)

@@ -9,7 +9,7 @@ ONE_OF_EACH_FAMILY = "float16,fp8e4m3,nf4,int3,uint4,binary"
 EVERY_DTYPE_ON = "gfx942", "gfx1100"
 TARGETS = "gfx906", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1151", "gfx1201"
 KERNELS = {"embed", "encode", "fit_groups", "digest", "linear_vector", "linear_tiled", "rmsnorm"}
-KERNELS |= {"conv", "scan", "rotary", "score", "stream", "copy_view", "sum_parts"}
+KERNELS |= {"conv", "scan", "rotary", "score", "stream", "copy_view", "sum_parts", "apply_gate"}
 
 
 def compiled(arch, dtypes, **env):

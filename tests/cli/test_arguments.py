@@ -1,6 +1,8 @@
+import tracemalloc
+
 import pytest
 
-from tests.helpers import MAMBA, TEXT
+from tests.helpers import MAMBA, QUICK, TEXT
 
 SCORED = f"--model|{MAMBA}|--text|{TEXT}"
 
@@ -17,6 +19,8 @@ SCORED = f"--model|{MAMBA}|--text|{TEXT}"
         ("--seq-len|0", "--seq-len"),
         ("--seed|-1", "--seed"),
         ("--batch|16000000|--seq-len|16000000", "limit"),
+        ("--d-model|8192|--seq-len|4097", "limit"),
+        ("bench|--op|scan|--seed|-1", "--seed"),
         (f"--text|{TEXT}", "--text"),
         ("--max-tokens|5", "--max-tokens"),
         ("--max-kl|0.1", "--text"),
@@ -57,6 +61,30 @@ SCORED = f"--model|{MAMBA}|--text|{TEXT}"
 )
 def test_bad_arguments_exit_2(cli, arguments, cause):
     cli(*arguments.split("|")).assert_refused(cause)
+
+
+def test_a_size_past_the_limit_is_refused_before_anything_is_drawn(cli):
+    tracemalloc.start()
+    cli("--d-model", 8192, "--seq-len", 4097).assert_refused("limit")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 50e6
+
+
+@pytest.mark.parametrize(
+    ("command", "option", "values", "setting"),
+    [
+        ((), "--scale", ("tensor", "channel"), "scale"),
+        ((), "--fit", ("absmax", "mse"), "fit"),
+        (("sensitivity",), "--dtype", ("int2", "int8"), "dtype"),
+    ],
+)
+def test_a_repeated_option_warns_and_the_last_wins(cli, command, option, values, setting):
+    dtype = () if command else ("--dtype", "int4")
+    repeated = option, values[0], option, values[1]
+    run = cli(*command, "--model", MAMBA, *QUICK, *dtype, *repeated, "--format", "json")
+    assert run.json["settings"][setting] == values[1]
+    assert f"{option} is given 2 times" in run.err
 
 
 def test_version_and_help(cli):

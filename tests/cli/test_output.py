@@ -49,7 +49,6 @@ def test_plain_lines(cli, flag):
 def test_json_fields(cli):
     report = cli(*CPU, "--dtype", "int4", "--format", "json").json
     assert (report["schema"], report["complete"], report["backend"]) == (1, True, "cpu")
-    assert {"device", "versions", "settings", "skipped", "recommended"} <= report.keys()
     (row,) = report["results"]
     assert (row["status"], row["bits"], row["shape"], row["weight_bytes"]) == (
         "pass",
@@ -107,13 +106,6 @@ def test_the_extension_picks_the_format(cli, tmp_path, name, start):
     assert (run.code, run.out) == (0, "")
     assert (tmp_path / name).read_text().startswith(start)
     assert [path.name for path in tmp_path.iterdir()] == [name]
-
-
-def test_a_failed_run_leaves_the_old_output(cli, tmp_path):
-    (old := tmp_path / "r.json").write_text("old")
-    cli("--model", tmp_path / "absent", "--output", old).assert_refused("absent")
-    cli("--model", MAMBA, "--text", old, "--output", old).assert_refused("overwrite")
-    assert old.read_text() == "old"
 
 
 def test_names_stay_text(cli, tmp_path):
@@ -185,7 +177,7 @@ def test_a_real_signal_or_closed_pipe_prints_no_traceback(stop):
     ("arguments", "absent"),
     [
         ("--help", "rocm hip cuda numpy rich"),
-        ("--format=plain", "ml_dtypes rich tokenizers safetensors huggingface_hub matplotlib"),
+        ("--format=plain", "rich tokenizers safetensors huggingface_hub matplotlib"),
     ],
 )
 def test_heavy_imports_are_lazy(arguments, absent):

@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 from gfloat import formats
 
-from dtypesweep import decode, encode
+from dtypesweep import Encoded, decode, encode
+from dtypesweep.formats.packing import pack
 from dtypesweep.formats.registry import find_dtype
+from dtypesweep.formats.storage import Storage
+from dtypesweep.jobs.expected import reference_decode
 
 GFLOAT = {
     "float16": formats.format_info_binary16,
@@ -54,8 +57,11 @@ def finite_values_ties_and_neighbours(name):
 @pytest.mark.parametrize("name", GFLOAT)
 def test_every_code_decodes_as_gfloat_says(name):
     family, values = find_dtype(name).family, all_values(name)
-    levels = family.levels(np.arange(len(values)).astype(family.code_type))
+    codes = np.arange(len(values)).astype(family.code_type)
+    levels = family.levels(codes)
     np.testing.assert_array_equal(levels, values)
+    stored = Encoded(Storage.of(name), codes.shape, pack(codes, family.bits), None, None)
+    np.testing.assert_array_equal(reference_decode(stored)[0], values)
     assert (np.signbit(levels) == np.signbit(values))[~np.isnan(values)].all()
 
 

@@ -24,7 +24,13 @@ def test_everything_passes(backend, cli):
     rows = run.json["results"]
     assert [row for row in rows if row["status"] not in ("pass", "skip")] == []
     assert run.code == 0
-    assert {row["op"] for row in rows if row["status"] == "pass"} >= {*OPS} - {"graph", "vendor"}
+    skipped = {"vendor"} | ({"graph", "encode"} if backend == "cpu" else set())
+    assert {row["op"] for row in rows if row["status"] == "pass"} >= {*OPS} - skipped
+
+
+def test_an_encoder_is_never_compared_with_itself(cli):
+    rows = cli("check", "--backend", "cpu", "--op", "encode", "--format", "json").json["results"]
+    assert {(row["status"], "itself" in row["message"]) for row in rows} == {("skip", True)}
 
 
 @pytest.mark.parametrize(

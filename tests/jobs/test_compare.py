@@ -5,6 +5,7 @@ import pytest
 from tests.helpers import DATA, MAMBA, TEXT
 
 SMOKE = DATA / "reports" / "schema-1-smoke.json"
+STORY = DATA / "reports" / "schema-1-mamba.json"
 H100 = DATA / "reports" / "schema-1-mamba-h100.json"
 
 
@@ -20,12 +21,27 @@ def altered(cli, tmp_path):
 
 
 def test_stored_schema_1_reports_agree_with_today(backend, cli, tmp_path):
-    for stored, options in (SMOKE, ()), (H100, ("--model", MAMBA, "--text", TEXT)):
+    for stored, options in (SMOKE, ()), (STORY, ("--model", MAMBA, "--text", TEXT)):
         today = tmp_path / "today.json"
         assert cli(*options, "--backend", backend, "--verify", "off", "--output", today).code == 0
         run = cli("compare", stored, today)
         assert run.code == 0, run.out
         assert "34 of 34 dtypes agree" in run.out
+
+
+def test_the_stored_h100_report_opens_and_holds_the_same_weights(cli):
+    assert "34 of 34 dtypes agree" in cli("compare", H100, H100).out
+    # Its text was another, which is all that keeps it from being compared with the newer report.
+    cli("compare", H100, STORY).assert_refused("differ in the setting 'windows'")
+    h100, story = (json.loads(path.read_text()) for path in (H100, STORY))
+    assert h100["settings"]["model"] == story["settings"]["model"]
+    for theirs, ours in zip(h100["results"], story["results"], strict=True):
+        assert theirs["weights_digest"] == ours["weights_digest"]
+
+
+def test_plain_lines_are_refused_with_the_cure(cli, tmp_path):
+    (lines := tmp_path / "a.json").write_text(cli("--backend", "cpu", "--dtype", "int4").out)
+    cli("compare", lines, SMOKE).assert_refused("a.json", "--output NAME.json")
 
 
 @pytest.mark.parametrize(

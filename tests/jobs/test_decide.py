@@ -1,8 +1,10 @@
+import json
+
 import pytest
 
-from dtypesweep import Row
+from dtypesweep import DtypesweepWarning, Row, sweep
 from dtypesweep.jobs.decide import Budget, mark_frontier, parse_size, recommend
-from tests.helpers import MAMBA, QUICK
+from tests.helpers import MAMBA, QUICK, TEXT
 
 
 def row(dtype, size, kl, perplexity=10.0, status="pass"):
@@ -58,3 +60,35 @@ def test_the_command_names_the_best_or_exits_1(cli):
     none = cli(*sweep, "--max-size", "150kB")
     assert none.code == 1
     assert "Recommended: none" in none.out
+
+
+def test_the_recommendation_names_what_it_depends_on(cli):
+    options = "--scale", "group:32", "--fit", "mse", "--set", "*.dt_proj=f16"
+    run = cli("--model", MAMBA, *QUICK, "--dtype", "int8", *options, "--max-kl", 1)
+    named = "--dtype int8 --scale group:32 --fit mse --set '*.dt_proj=float16', at --seq-len 32"
+    assert named in run.out.splitlines()[-1]
+
+
+def test_a_master_no_better_than_chance_recommends_nothing(cli, tmp_path):
+    definition = json.loads((MAMBA / "tokenizer.json").read_text())
+    vocabulary = definition["model"]["vocab"]
+    vocabulary |= {token: (7 * number + 3) % 512 for token, number in vocabulary.items()}
+    definition["added_tokens"] = []
+    (wrong := tmp_path / "tokenizer.json").write_text(json.dumps(definition))
+    options = "--tokenizer", wrong, "--dtype", "int8,int2", "--max-kl", 9, "--format", "json"
+    run = cli("--model", MAMBA, *QUICK, *options)
+    assert (run.code, run.json["recommended"], run.json["master_is_chance"]) == (1, None, True)
+    assert "no better than chance" in run.err
+
+
+def test_few_windows_give_a_wide_interval_and_a_warning():
+    options = {"model": MAMBA, "text": TEXT, "backend": "cpu"}
+    (whole,) = sweep("int5", **options).results
+    (short,) = sweep("int5", max_tokens=256, **options).results
+    low, high = short.kl_interval
+    assert low < whole.kl < high
+    assert high - low > 2 * (whole.kl_interval[1] - whole.kl_interval[0])
+    with pytest.warns(DtypesweepWarning, match="inside the 95% interval of int5"):
+        sweep("int5", max_tokens=256, max_kl=1.01 * short.kl, **options)
+    with pytest.warns(DtypesweepWarning, match="one window"):
+        sweep("int5", max_tokens=128, max_kl=1, **options)

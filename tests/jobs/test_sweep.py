@@ -53,12 +53,14 @@ def test_metrics_follow_their_definitions():
     log_p, log_q = (
         (y - np.logaddexp.reduce(y, -1, keepdims=True))[:, :-1] for y in logits.values()
     )
-    kl = (np.exp(log_p) * (log_p - log_q)).sum(-1).mean(1)
+    token_kl = (np.exp(log_p) * (log_p - log_q)).sum(-1)
+    kl = token_kl.mean(1)
     nll = -np.take_along_axis(log_q, tokens[:, 1:, None], -1).mean((1, 2))
     row, y = int4(), logits["int4"]
     found = row.kl, row.kl_stderr, row.perplexity, row.perplexity_stderr
     spread = kl.std(ddof=1) / 5**0.5, np.exp(nll.mean()) * nll.std(ddof=1) / 5**0.5
     assert found == pytest.approx((kl.mean(), spread[0], np.exp(nll.mean()), spread[1]))
+    assert (row.kl_p99, row.kl_max) == pytest.approx(np.percentile(token_kl, [99, 100]))
     assert (row.checksum, row.output_norm) == pytest.approx((y.sum(), np.linalg.norm(y)))
     gap = np.linalg.norm(y - logits["float32"]) / np.linalg.norm(logits["float32"])
     assert row.format_error == pytest.approx(gap)
@@ -100,6 +102,24 @@ def test_mounted_models_refuse_bad_input_and_late_use():
                 mounted.forward(bad)
     with pytest.raises(InputError, match="no longer mounted"):
         mounted.forward([[1]])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: sweep(model=MAMBA, text=TEXT, max_tokens=1e2),
+        lambda: sweep([np.float16]),
+        lambda: sweep(model=None),
+        lambda: sweep(seed="1"),
+        lambda: sweep(overrides="in_proj"),
+        lambda: sweep(on_row=[]),
+        lambda: mount("path"),
+        lambda: build_model(dtype=np.float16),
+    ],
+)
+def test_arguments_of_the_wrong_type_are_input_errors(call):
+    with pytest.raises(InputError):
+        call()
 
 
 def test_the_public_api_is_whole():

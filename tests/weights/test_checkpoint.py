@@ -5,11 +5,11 @@ import zipfile
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
 from dtypesweep import InputError
 from dtypesweep.weights.load import load_master
-from tests.helpers import CHECKPOINTS, MAMBA, QUICK, copy_checkpoint, edit_json
+from tests.helpers import CHECKPOINTS, MAMBA, QUICK, copy_checkpoint, edit_json, edit_tensors
 
 MIXER = "backbone.layers.1.mixer."
 INDEX = "model.safetensors.index.json"
@@ -18,12 +18,6 @@ SHARD = "model-00002-of-00002.safetensors"
 
 def identity(path):
     return load_master(path).identity
-
-
-def edit_tensors(folder, change):
-    tensors = load_file(folder / "model.safetensors")
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors")
 
 
 def edit_archive(path, name, change):
@@ -48,6 +42,19 @@ def test_every_way_of_naming_a_checkpoint(folder):
     ways = folder, folder / "config.json", folder / "model.safetensors"
     assert {*map(identity, (*ways, original, original / "pytorch_model.bin"))} == {identity(MAMBA)}
     assert {*map(identity, (sharded / INDEX, sharded / SHARD))} == {identity(sharded)}
+
+
+@pytest.mark.parametrize(
+    ("name", "released"),
+    [
+        ("mamba", "mamba:e96e1239c5216590"),
+        ("mamba-original", "mamba:e96e1239c5216590"),
+        ("mamba2", "mamba2:6e2c7232d3aa37e7"),
+        ("falcon-mamba", "falcon_mamba:1735878432fbf4d0"),
+    ],
+)
+def test_identities_are_as_released(name, released):
+    assert identity(CHECKPOINTS[name]) == released
 
 
 def test_identity_follows_content(folder):
@@ -214,7 +221,13 @@ def test_fuzzed_files_load_or_are_refused(tmp_path, name, file, entry):
     assert refusals > 30
 
 
-@pytest.mark.parametrize("value", [None, -1, 10**400, 1.5, "x", [], [[]], {}, True, [2, 1]])
+def test_a_null_in_the_config_states_nothing(tmp_path):
+    config = copy_checkpoint("mamba2", tmp_path / "m") / "config.json"
+    edit_json(config, n_groups=None, hidden_act=None, quantization_config=None)
+    assert identity(config) == identity(CHECKPOINTS["mamba2"])
+
+
+@pytest.mark.parametrize("value", [-1, 10**400, 1.5, "x", [], [[]], {}, True, [2, 1]])
 def test_any_config_value_loads_or_is_refused_by_name(tmp_path, value):
     config = copy_checkpoint("mamba2", tmp_path / "m") / "config.json"
     clean = json.loads(config.read_text())

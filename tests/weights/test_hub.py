@@ -23,6 +23,8 @@ REVISIONS = {
 
 class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
+        if self.server.down:
+            return self.answer(503, {})
         found = re.fullmatch(r"/(\w+/[\w-]+)/resolve/(\w+)/(.+)", self.path)
         repository, revision, name = found.groups() if found else (None, None, None)
         allowed = repository != "lab/private" or self.headers["Authorization"] == "Bearer secret"
@@ -35,7 +37,8 @@ class Hub(BaseHTTPRequestHandler):
         headers = {"X-Repo-Commit": hashlib.sha1(revision.encode()).hexdigest()}
         path = CHECKPOINTS[REVISIONS[repository, revision]] / name
         if not path.exists():
-            return self.answer(404, headers | {"X-Error-Code": "EntryNotFound"})
+            explained = headers | {"X-Error-Code": "EntryNotFound"}
+            return self.answer(404, {} if self.server.is_mirror else explained)
         content = path.read_bytes()
         headers["ETag"] = f'"{hashlib.sha256(content).hexdigest()}"'
         if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
@@ -61,7 +64,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.fetched = []
+        server.fetched, server.down, server.is_mirror = [], False, False
         settings = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": tmp_path,
@@ -98,6 +101,17 @@ def test_revisions_and_offline_use(hub):
     assert_ran(hub.run(*old), "mamba-original")
     assert_ran(hub.run(*old, HF_HUB_OFFLINE="1"), "mamba-original")
     hub.run("--model", "lab/model", "--revision", "none").assert_refused("no revision 'none'")
+
+
+def test_a_cached_model_runs_while_the_hub_is_down(hub):
+    assert_ran(hub.run("--model", "lab/model", *QUICK), "mamba2")
+    hub.down = True
+    assert_ran(hub.run("--model", "lab/model", *QUICK), "mamba2")
+
+
+def test_a_mirror_may_answer_with_a_bare_404(hub):
+    hub.is_mirror = True
+    assert_ran(hub.run("--model", "lab/model", "--revision", "old", *QUICK), "mamba-original")
 
 
 def test_tokens_and_unknown_repositories(hub):

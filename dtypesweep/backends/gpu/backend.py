@@ -1,6 +1,7 @@
 """The operators as kernel launches, for any vendor's driver."""
 
 import ctypes
+import math
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack
 
@@ -167,10 +168,20 @@ class GpuBackend(Backend[Tensor, Matrix]):
         self._launch(over(program, tokens * matrix.tiling.runs, 128), matrix, ids, out, tokens)
 
     def rmsnorm(
-        self, x: Tensor, weight: Tensor | None, out: Tensor, epsilon: float, groups: int = 1
+        self,
+        x: Tensor,
+        weight: Tensor | None,
+        out: Tensor,
+        epsilon: float,
+        groups: int = 1,
+        gate: Tensor | None = None,
     ) -> None:
         plan = Plan(Program.of("rmsnorm"), x.shape[0] * groups, 256)
         self._launch(plan, x, weight, out, groups, x.shape[1] // groups, float(epsilon))
+        if gate is not None:
+            self._launch(
+                over(_ELEMENTWISE, math.prod(out.shape)), gate, out, *out.shape, kernel="apply_gate"
+            )
 
     def plan(self, tiling: Tiling, tokens: int, kernels: str | None = None) -> LinearPlan:
         device, kernels = self.device, kernels or self.kernels

@@ -7,6 +7,7 @@ from numpy.random import Generator
 from dtypesweep.formats.registry import DType
 from dtypesweep.formats.storage import Storage
 from dtypesweep.jobs.check.case import Arrays, Bench, Case, Output, normal
+from dtypesweep.jobs.expected import reference_layer_weights
 from dtypesweep.models import blocks
 from dtypesweep.models.model import StoredModel
 from dtypesweep.models.weights import MountedWeights
@@ -50,7 +51,7 @@ def run_block(bench: Bench, case: Case, arrays: Arrays) -> list[Output]:
     tensors = {full: MasterTensor.of(full, arrays[name]) for name, full in names.items()}
     master = Master("block", "block", size, tensors)
     model = StoredModel(master, dict.fromkeys(master.matrices, case.storage))
-    expected = reference.layer(x, {name: model.values(full) for name, full in names.items()}, size)
+    expected = reference.layer(x, reference_layer_weights(model, 0), size)
     hidden = bench.state(x)
     with MountedWeights(backend, model).block(names) as weights:
         state = blocks.LayerState.empty(backend, size, 1)

@@ -65,12 +65,20 @@ def _load_one(path: Path) -> tuple[Case, Arrays]:
         raise InputError(f"{path.parent} holds a damaged inputs.npz: {error}") from error
 
 
+def _descriptions(root: Path) -> list[Path]:
+    root = root.parent if root.is_file() else root
+    return [*root.glob("case.json"), *sorted(root.glob("*/case.json"))]
+
+
+def files_of(root: Path) -> list[Path]:
+    names = "case.json", "inputs.npz", "outputs.npz"
+    return [path.with_name(name) for path in _descriptions(root) for name in names]
+
+
 def load(root: Path) -> list[tuple[Case, Arrays]]:
     """One dumped check, or a folder of them."""
     if not root.exists():
         raise InputError(f"--replay: {root} does not exist")
-    root = root.parent if root.is_file() else root
-    paths = [*root.glob("case.json"), *sorted(root.glob("*/case.json"))]
-    if not paths:
+    if not (paths := _descriptions(root)):
         raise InputError(f"--replay: {root} holds no case.json, nor do its folders")
     return [_load_one(path) for path in paths]

@@ -20,7 +20,7 @@ from dtypesweep.jobs.check.case import (
     Skipped,
     normal,
 )
-from dtypesweep.jobs.verify import conv_reference, scan_reference
+from dtypesweep.jobs.expected import conv_reference, scan_reference
 from dtypesweep.reference import operators as reference
 from dtypesweep.reference.operators import SCAN_TOLERANCE
 
@@ -40,10 +40,11 @@ def _cases(op: str, names: str, *rows: tuple[Any, ...]) -> Iterator[Case]:
 def cases() -> Iterator[Case]:
     yield from _cases(
         "rmsnorm",
-        "tokens width groups weighted",
+        "tokens width groups weighted gated",
         *((3, width, 1, True) for width in (1, 31, 33, 63, 65, 2561)),
         (5, 16, 1, False),
         (5, 130, 2, True),
+        (5, 130, 2, True, True),
         (PAST_A_GRID_SIDE, 2, 1, True),
     )
     yield from _cases(
@@ -83,13 +84,17 @@ def make_rmsnorm(case: Case, random: Generator) -> Arrays:
     x = normal(random, tokens, width)
     x[:, : width // groups] *= 100
     x[0] *= np.float32(1e-4)  # where epsilon counts
-    return {"x": x} | ({"weight": normal(random, 1, width)} if weighted else {})
+    arrays = {"x": x} | ({"weight": normal(random, 1, width)} if weighted else {})
+    return arrays | ({"gate": normal(random, tokens, width)} if "gated" in case.sizes else {})
 
 
 def run_rmsnorm(bench: Bench, case: Case, arrays: Arrays) -> list[Output]:
     x, weight, groups = arrays["x"], arrays.get("weight"), case.sizes["groups"]
-    expected, out = reference.rmsnorm(x, weight, _EPSILON, groups), bench.output(*x.shape)
-    bench.backend.rmsnorm(bench.input(x), bench.input(weight), out, _EPSILON, groups)
+    gate = arrays.get("gate")
+    expected, out = reference.rmsnorm(x, weight, _EPSILON, groups, gate), bench.output(*x.shape)
+    bench.backend.rmsnorm(
+        bench.input(x), bench.input(weight), out, _EPSILON, groups, bench.input(gate)
+    )
     return [Output("out", bench.backend.read(out), expected)]
 
 

@@ -8,13 +8,22 @@ from numpy.random import Generator
 
 from dtypesweep.arrays import Array
 from dtypesweep.errors import DtypesweepWarning
-from dtypesweep.formats.codec import ArraySource, Encoded, Encoder, decode
+from dtypesweep.formats.codec import ArraySource, Encoded, Encoder
 from dtypesweep.formats.digest import hash_matrix
 from dtypesweep.formats.families import NARROW_BITS, Family
 from dtypesweep.formats.packing import pack
 from dtypesweep.formats.registry import DType
 from dtypesweep.formats.storage import Storage
-from dtypesweep.jobs.check.case import PAST_A_GRID_SIDE, Arrays, Bench, Case, Output, normal
+from dtypesweep.jobs.check.case import (
+    PAST_A_GRID_SIDE,
+    Arrays,
+    Bench,
+    Case,
+    Output,
+    Skipped,
+    normal,
+)
+from dtypesweep.jobs.expected import reference_decode
 from dtypesweep.reference import operators as reference
 
 # Groups of 48 end in the middle of what one thread decodes, and leave a short last group.
@@ -130,7 +139,7 @@ def run_gather(bench: Bench, case: Case, arrays: Arrays) -> list[Output]:
     ids = arrays.get("ids", np.arange(encoded.shape[0]))
     if ids.min() < 0 or ids.max() >= encoded.shape[0]:
         raise ValueError("a token id is outside the matrix")
-    expected = decode(encoded)[ids]
+    expected = reference_decode(encoded)[ids]
     return [_gathered(bench, bench.backend.load(encoded), ids, expected)]
 
 
@@ -149,6 +158,8 @@ def make_encode(case: Case, random: Generator) -> Arrays:
 
 def run_encode(bench: Bench, case: Case, arrays: Arrays) -> list[Output]:
     """The device's encoder and digest, against the host's."""
+    if not bench.backend.has_own_encoder:
+        raise Skipped("this backend uses the host's encoder, which would be compared with itself")
     source = ArraySource(arrays["weights"])
     with warnings.catch_warnings(action="ignore", category=DtypesweepWarning):
         matrix = bench.backend.pack(source, case.storage)
@@ -159,7 +170,7 @@ def run_encode(bench: Bench, case: Case, arrays: Arrays) -> list[Output]:
     )
     # The values say which weight is wrong, and the hashes see what decoding would hide.
     return [
-        _gathered(bench, matrix, np.arange(source.shape[0]), decode(encoded)),
+        _gathered(bench, matrix, np.arange(source.shape[0]), reference_decode(encoded)),
         Output("hashes of codes, scales and offsets", found, expected, exact=True),
     ]
 
@@ -190,7 +201,7 @@ def make_linear(case: Case, random: Generator) -> Arrays:
 def run_linear(bench: Bench, case: Case, arrays: Arrays) -> list[Output]:
     encoded, x, relu = _encoded(case, arrays), arrays["x"], "relu" in case.sizes
     terms = arrays.get("bias"), arrays.get("residual")
-    expected = reference.linear(x, decode(encoded), *terms, relu)
+    expected = reference.linear(x, reference_decode(encoded), *terms, relu)
     out = bench.output(*expected.shape)
     matrix, backend = bench.backend.load(encoded), bench.backend
     bias, residual = map(bench.input, terms)

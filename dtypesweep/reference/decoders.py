@@ -1,0 +1,101 @@
+"""Stored bytes to weights, as docs/formats.md defines them. Nothing here comes from `formats`.
+
+A format is known by its name alone, so that a mistake in the registry cannot reach both sides.
+"""
+
+import importlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dtypesweep.arrays import Array
+
+_SAME_AS = {"int": "int64", "uint": "uint64", "uintptr": "uint64", "ternary": "int2"}
+_SAME_AS |= {"mxfp8": "float8_e4m3fn", "mxfp6": "float6_e3m2fn", "mxfp4": "float4_e2m1fn"}
+# fmt: off
+_TABLES = {
+    "binary": [1.0, -1.0],
+    # Appendix E of QLoRA (arXiv 2305.14314).
+    "nf4": [
+        -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
+        -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
+        0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+        0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+    ],
+}
+# fmt: on
+_NUMPY_FLOAT = re.compile(r"float(16|32|64)|complex(64|128)")
+_ML_DTYPES_FLOAT = re.compile(r"bfloat16|float\d_e\dm\d\w*")
+_INTEGER = re.compile(r"(u?)int(\d+)")
+
+
+@dataclass(frozen=True)
+class StoredBytes:
+    """A matrix in the layout of docs/formats.md. `names` are its dtype's name and aliases."""
+
+    names: Sequence[str]
+    scale: str | None
+    shape: tuple[int, int]
+    packed: Array
+    scales: Array | None
+    offsets: Array | None
+
+
+def _codes(packed: Array, bits: int, count: int) -> Array:
+    """Unsigned integers of `bits` bits each, the first in the lowest bits of the first byte."""
+    if bits in (8, 16, 32, 64):
+        return packed.view(f"<u{bits // 8}")
+    stream = np.unpackbits(packed, count=count * bits, bitorder="little")
+    codes = np.zeros(count, np.min_scalar_type(2**bits - 1))
+    for place in range(bits):
+        codes += stream[place::bits] * codes.dtype.type(2**place)
+    return codes
+
+
+def _levels(name: str, packed: Array, count: int) -> Array | None:
+    """What the codes stand for before they are scaled, or None for a name that is not known."""
+    if name in _TABLES:
+        table = np.array(_TABLES[name], np.float32)
+        return table.take(_codes(packed, (len(table) - 1).bit_length(), count))
+    if _NUMPY_FLOAT.fullmatch(name):
+        return packed.view(name).real
+    if _ML_DTYPES_FLOAT.fullmatch(name):
+        library = importlib.import_module("ml_dtypes")  # only now, as it takes most of a second
+        element = getattr(library, name)
+        codes: Array = _codes(packed, library.finfo(element).bits, count).view(element)
+        return codes
+    if integer := _INTEGER.fullmatch(name):
+        unsigned, bits = integer[1], int(integer[2])
+        codes = _codes(packed, bits, count)
+        # Two's complement: the top bit goes to the top of the word, and is shifted back.
+        spare = 8 * codes.itemsize - bits
+        return codes if unsigned else (codes << spare).view(f"<i{codes.itemsize}") >> spare
+    return None
+
+
+def _for_each_column(per_group: Array, stored: StoredBytes) -> Array:
+    if stored.scale in ("tensor", "channel"):
+        return per_group
+    group = int(str(stored.scale).removeprefix("group:"))
+    return per_group[:, np.arange(stored.shape[1]) // group]
+
+
+def decode(stored: StoredBytes) -> Array:
+    """level × scale + offset. The formats define each step in float32, so this is exact."""
+    rows, columns = stored.shape
+    for name in stored.names:
+        if (levels := _levels(_SAME_AS.get(name, name), stored.packed, rows * columns)) is not None:
+            break
+    else:
+        raise NotImplementedError(f"reference/decoders.py has no decoder for {stored.names[0]}")
+    with np.errstate(over="ignore", invalid="ignore"):
+        weights = levels.astype(np.float32).reshape(rows, columns)
+        if (scales := stored.scales) is not None:
+            if scales.dtype == np.uint8:  # OCP's E8M0
+                scales = 2.0 ** (scales.astype(np.float64) - 127)
+            weights *= _for_each_column(scales.astype(np.float32), stored)
+        if stored.offsets is not None:
+            weights += _for_each_column(stored.offsets, stored)
+    return weights
