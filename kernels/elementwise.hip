@@ -14,6 +14,12 @@ KERNEL(THREADS, 1) copy_view(View source, View out, int rows, int columns) {
   if (row < rows) out(row, column) = source(row, column);
 }
 
+KERNEL(THREADS, 1) zero_view(View out, int rows, int columns) {
+  begin_kernel();
+  const i64 row = global_thread() / columns, column = global_thread() % columns;
+  if (row < rows) out(row, column) = 0.0f;
+}
+
 // For the few models that gate after their norm. The others gate within the scan.
 KERNEL(THREADS, 1) apply_gate(View gate, View out, int rows, int columns) {
   begin_kernel();

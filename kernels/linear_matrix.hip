@@ -117,14 +117,17 @@ DEVICE StepScales fetch_scales(const Packed& matrix, int first_row, int step,
   return scales;
 }
 
-DEVICE void add_step(const StepScales& scales, const WaveSums& partial, WaveSums& sums) {
+DEVICE void add_step(const StepScales& scales, const WaveSums& partial, float sign,
+                     WaveSums& sums) {
   UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
     UNROLL for (int i = 0; i < TILE_SUMS; ++i) {
       const Affine affine = scales.of_row[tile][i];
+      const float scale = sign * affine.scale, remainder = sign * affine.remainder();
       UNROLL for (int t = 0; t < TOKEN_TILES; ++t) {
         float& sum = sums.at[tile][t][i];
         const float part = partial.at[tile][t][i];
-        sum = SCALE_SUMS ? affine.add_scaled(sum, part, scales.input_sums[t][i]) : sum + part;
+        sum = fmaf(part, SCALE_SUMS ? scale : sign, sum);
+        if (SCALE_SUMS && Format::OFFSET) sum = fmaf(remainder, scales.input_sums[t][i], sum);
       }
     }
   }
@@ -184,7 +187,7 @@ linear_matrix(Packed matrix, const Pieces* inputs, const float* step_sums, Epilo
         fetch_scales(matrix, first_row, step, step_sums + (token_steps + step) * BLOCK_TOKENS);
     await_batches<0>();
     partial.settle_all();
-    add_step(scales, partial, sums);
+    add_step(scales, partial, sign_of_step(step), sums);
   }
 
   UNROLL for (int t = 0; t < TOKEN_TILES; ++t) {

@@ -56,9 +56,11 @@ struct Affine {
     return fminf(fmaxf(rintf(-offset * fast_reciprocal(scale)), 0.0f), largest);
   }
 
+  DEVICE float remainder() const { return fmaf(zero(), scale, offset); }
+
   DEVICE float add_scaled(float total, float level_sum, float input_sum) const {
     total = fmaf(level_sum, scale, total);
-    return Format::OFFSET ? fmaf(fmaf(zero(), scale, offset), input_sum, total) : total;
+    return Format::OFFSET ? fmaf(remainder(), input_sum, total) : total;
   }
 };
 

@@ -137,6 +137,7 @@ KERNEL(THREADS, THREADS > 128 ? 1 : 3) scan(Operands o) {
         h[s] = fmaf(decay, h[s], drive.input * mixer.at[s].b);
         ys[time] = fmaf(h[s], mixer.at[s].c, ys[time]);
       }
+      if (LANE_STATES > 8 && time % 2) stop_hoisting();
     }
     UNROLL for (int time = 0; time < SPAN; ++time) outputs[time][threadIdx.x] = ys[time];
     __syncthreads();

@@ -17,10 +17,11 @@ split_inputs(View x, int tokens, int columns, int steps, Pieces* terms, float* s
   const int block_step = global_thread() / THREADS_A_STEP / BLOCK_TOKENS;
   const int token = block_step / steps * BLOCK_TOKENS + token_in_block;
   const int first = (block_step % steps * THREADS_A_STEP + position) * SLICE;
+  const float sign = sign_of_step(block_step % steps);
 
   float values[SLICE], sum = 0.0f;
   UNROLL for (int i = 0; i < SLICE; ++i) {
-    values[i] = token < tokens && first + i < columns ? x(token, first + i) : 0.0f;
+    values[i] = token < tokens && first + i < columns ? sign * x(token, first + i) : 0.0f;
     sum += values[i];
   }
   UNROLL for (int lanes = 1; lanes < THREADS_A_STEP; lanes *= 2) sum += exchange_xor(sum, lanes);

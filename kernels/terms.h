@@ -21,3 +21,7 @@ DEVICE Pieces take_term(float* values) {
   UNROLL for (int i = 0; i < SLICE; ++i) values[i] -= float_of(bits_of(values[i]) & 0xffff0000);
   return term;
 }
+
+// RDNA 4's cores round towards minus infinity, and such errors would add up along a row. So the
+// inputs of every other step are negated, and its sums negated back, which makes the errors cancel.
+DEVICE float sign_of_step(int step) { return step % 2 ? -1.0f : 1.0f; }

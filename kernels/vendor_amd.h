@@ -36,6 +36,11 @@ DEVICE void end_copy_group() {}
 template <int PENDING>
 DEVICE void await_copy_groups() {}
 
+// CDNA has twice the registers, and does better without.
+DEVICE void stop_hoisting() {
+  if (WAVE == 32) __builtin_amdgcn_sched_barrier(0);
+}
+
 DEVICE void admit_next_kernel() {}
 DEVICE void await_previous_kernel() {}
 

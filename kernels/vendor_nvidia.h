@@ -94,6 +94,10 @@ DEVICE void await_copy_groups() {
 #endif
 }
 
+// Keeps later loads from being scheduled before this point. NVIDIA's compiler needs no telling, but
+// AMD's would start so many at once that it ran out of registers.
+DEVICE void stop_hoisting() {}
+
 // In a graph, a kernel may start while earlier ones still run, to fetch its weights. Every
 // kernel must await the previous one before it touches an activation.
 DEVICE void admit_next_kernel() {

@@ -5,6 +5,7 @@ import pytest
 
 from dtypesweep.backends.gpu.driver import driver_class
 from dtypesweep.errors import BackendUnavailable
+from tests.helpers import CURRENT_CLANG, Finished
 from tests.hipsim.launcher import NO_TOOLCHAIN, find_toolchain
 
 
@@ -12,7 +13,8 @@ from tests.hipsim.launcher import NO_TOOLCHAIN, find_toolchain
 def real_gpu():
     for vendor in ("rocm", "cuda"):
         try:
-            if "simulator" not in driver_class(vendor)().devices()[0].name:
+            driver = driver_class(vendor)()
+            if driver.device_count() and "simulator" not in driver.device(0).name:
                 return vendor
         except BackendUnavailable:
             continue
@@ -25,6 +27,7 @@ def _installed(*modules):
 
 NEEDS = {
     "toolchain": (find_toolchain, NO_TOOLCHAIN),
+    "current_llvm": (CURRENT_CLANG.exists, "run scripts/get-current-llvm"),
     "transformers": (lambda: _installed("torch", "transformers"), "install torch and transformers"),
     "nvrtc": (lambda: _installed("cuda"), "install the `cuda` extra"),
     "gpu": (real_gpu, "there is no GPU"),
@@ -59,7 +62,6 @@ def gpu():
 def cli(capsys):
     """Runs the command in this process."""
     from dtypesweep.cli.main import main
-    from tests.helpers import Finished
 
     def run(*arguments):
         code = 0

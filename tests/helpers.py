@@ -12,6 +12,8 @@ ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
 MAMBA = ROOT / "examples" / "mamba"
 TEXT = ROOT / "examples" / "eval.txt"
+CURRENT_TOOLCHAIN = ROOT / ".toolchain-current"
+CURRENT_CLANG = CURRENT_TOOLCHAIN / "llvm" / "bin" / "clang"
 CHECKPOINTS = {
     "mamba": MAMBA,
     "mamba-original": DATA / "mamba-original",
@@ -50,12 +52,12 @@ class Finished:
             assert str(word) in self.err
 
 
-def python(*arguments, env=None, base=None, **options):
+def python(*arguments, env=None, base=None, cwd=ROOT, **options):
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         env={**(base or os.environ), **{k: str(v) for k, v in (env or {}).items()}},
         capture_output=True,
-        cwd=ROOT,
+        cwd=cwd,
         **options,
     )
     return Finished(done.returncode, done.stdout.decode(), done.stderr.decode())

@@ -32,6 +32,10 @@ class Identity:
     device: dict[str, Any]
     versions: dict[str, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+    # A warning only for work that is recorded and replayed.
+    graph_warning: str | None = None
+    # How many GPUs this vendor has here.
+    gpus: int = 0
 
 
 class Recording(ABC):

@@ -84,8 +84,7 @@ class Operators(ABC, Generic[T, M]):
         """A tensor that lives until the enclosing scope ends."""
 
     @abstractmethod
-    def zero(self, tensor: T) -> None:
-        """Of whole rows."""
+    def zero(self, tensor: T) -> None: ...
 
     @abstractmethod
     def embed(self, matrix: M, ids: T, out: T) -> None:

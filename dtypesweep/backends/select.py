@@ -17,9 +17,14 @@ KERNELS = ("portable", "matrix")
 class Skip:
     backend: str
     reason: str
+    cure: str = ""
+
+    @property
+    def explanation(self) -> str:
+        return f"{self.reason}; {self.cure}" if self.cure else self.reason
 
     def __str__(self) -> str:
-        return f"SKIP: {GPU_TITLES[self.backend]} unavailable ({self.reason})"
+        return f"SKIP: {GPU_TITLES[self.backend]} unavailable ({self.explanation})"
 
 
 @dataclass(frozen=True)
@@ -60,10 +65,34 @@ def open_named(name: str, device: int | None = None, kernels: str | None = None)
     from dtypesweep.backends.gpu.driver import choose_device, driver_class
 
     driver = driver_class(name)()
-    chosen = choose_device(driver.devices(), device)
+    count = driver.device_count()
+    chosen = choose_device(driver, count, device)
     from dtypesweep.backends.gpu.backend import GpuBackend
 
-    return GpuBackend(driver, chosen, kernels)
+    return GpuBackend(driver, chosen, kernels, count)
+
+
+def count_gpus(vendor: str) -> int:
+    """At least one, or BackendUnavailable."""
+    from dtypesweep.backends.gpu.driver import driver_class
+
+    return driver_class(vendor)().device_count()
+
+
+def note_absence(vendor: str, absence: BackendUnavailable, choice: Choice) -> Skip:
+    skip = Skip(vendor, absence.reason, absence.cure)
+    if choice.on_skip:
+        choice.on_skip(skip)
+    return skip
+
+
+def refuse_no_gpu(choice: Choice, skipped: list[Skip]) -> None:
+    """Raises, unless the one backend that was named may simply be skipped."""
+    reasons = "; ".join(f"{GPU_TITLES[skip.backend]}: {skip.explanation}" for skip in skipped)
+    if choice.require_gpu:
+        raise NoGpu(f"a GPU is required, and none is available ({reasons})")
+    if choice.backend == "auto":
+        raise InputError(f"{choice.gpu_option} needs a GPU, and none is available ({reasons})")
 
 
 def open_backend(choice: Choice) -> tuple[AnyBackend | None, list[Skip]]:
@@ -75,16 +104,10 @@ def open_backend(choice: Choice) -> tuple[AnyBackend | None, list[Skip]]:
         try:
             backend = open_named(name, choice.device, choice.kernels)
         except BackendUnavailable as absence:
-            skipped.append(Skip(name, absence.reason))
-            if choice.on_skip:
-                choice.on_skip(skipped[-1])
+            skipped.append(note_absence(name, absence, choice))
             continue
         for message in backend.identity.warnings:
             warnings.warn(message, DtypesweepWarning, stacklevel=1)
         return backend, skipped
-    reasons = "; ".join(f"{GPU_TITLES[skip.backend]}: {skip.reason}" for skip in skipped)
-    if choice.require_gpu:
-        raise NoGpu(f"a GPU is required, and none is available ({reasons})")
-    if choice.backend == "auto":
-        raise InputError(f"{choice.gpu_option} needs a GPU, and none is available ({reasons})")
+    refuse_no_gpu(choice, skipped)
     return None, skipped

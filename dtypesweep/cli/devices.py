@@ -29,12 +29,13 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
     default=2,
     help="Runs of each check, which must agree bit for bit.  [default: 2]",
 )
-@options.place
+@options.place_or_every_gpu
+@click.option("--fail-on-skip", is_flag=True, help="Exit 1 if a check or the GPU is skipped.")
 @click.option("--dump", type=_FOLDER, help="Save each failing check there.")
 @click.option(
     "--replay", type=click.Path(path_type=Path), metavar="DIR", help="Run saved checks again."
 )
-@click.option("--junit", type=options.FILE, help="Also write JUnit XML.")
+@options.junit
 @options.output
 def check(**chosen: Any) -> None:
     """Check every operator and kernel variant against the reference."""
@@ -43,11 +44,15 @@ def check(**chosen: Any) -> None:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from dtypesweep.cli.reporter import Reporter
     from dtypesweep.formats.registry import select_dtypes
-    from dtypesweep.jobs.check import dump, suite
-    from dtypesweep.report.device_views import check_line, check_view
+    from dtypesweep.jobs.check import command, dump, suite
+    from dtypesweep.jobs.check.records import CheckRequest
+    from dtypesweep.report.check_view import check_line, check_view
 
-    reporter = Reporter(chosen, on_terminal="plain")
-    choice, on_row = reporter.choice(), reporter.on_row(check_line)
+    every_gpu = chosen["device"] == options.EVERY_GPU
+    # Every GPU needs what the first one does.
+    reporter = Reporter(chosen | {"device": 0} if every_gpu else chosen, on_terminal="plain")
+    choice = reporter.choice()
+    on_row = reporter.on_row(partial(check_line, name_device=every_gpu))
     if chosen["replay"]:
         options.refuse("to --replay", "dtypes", "ops")
         jobs = suite.from_dump(chosen["replay"])
@@ -59,12 +64,14 @@ def check(**chosen: Any) -> None:
     if chosen["dump"]:
         files.try_folder("--dump", chosen["dump"])
 
-    job = partial(suite.check, jobs, choice, chosen["iterations"], chosen["dump"], on_row)
-    report = reporter.run(job, len(jobs))
-    reporter.finish(check_view(report))
+    request = CheckRequest(jobs, choice, chosen["iterations"], chosen["dump"])
+    job = partial(command.check, request, every_gpu, chosen["fail_on_skip"], on_row)
+    report = reporter.run(job, None if every_gpu else len(jobs))
+    reporter.finish(check_view(report, name_devices=every_gpu))
 
 
 @click.command(cls=options.Command)
+@options.require_gpu
 @options.output
 def doctor(**chosen: Any) -> None:
     """Try each backend, and say how to cure what fails."""
@@ -73,7 +80,8 @@ def doctor(**chosen: Any) -> None:
     from dtypesweep.report.device_views import doctor_view
 
     reporter = Reporter(chosen, on_terminal="plain")
-    reporter.finish(doctor_view(reporter.run(examine)))
+    report = reporter.run(examine)
+    reporter.finish(doctor_view(report), no_gpu=chosen["require_gpu"] and not report.found_gpu)
 
 
 @click.command("compile", cls=options.Command)

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import click
 
-from dtypesweep.backends.gpu.rocm import preload_cpp_runtime
+from dtypesweep.backends.gpu.rocm_install import preload_cpp_runtime
 from dtypesweep.cli import options, streams
 from dtypesweep.cli.analysis import bench, compare, list_dtypes, sensitivity
 from dtypesweep.cli.devices import check, compile_kernels, doctor
@@ -16,10 +16,6 @@ from dtypesweep.version import __version__
 
 _BUDGET = "max_kl", "max_ppl_increase", "max_size"
 _REQUEST = *options.REQUEST, "d_model", "overrides"
-
-
-def _percent(text: str) -> float:
-    return float(text.removesuffix("%"))
 
 
 class _Commands(click.Group, options.Command):
@@ -47,7 +43,7 @@ class _Commands(click.Group, options.Command):
 @options.verify
 @click.option("--max-kl", type=float, metavar="X", help="Name the smallest dtype within this KL.")
 @click.option(
-    "--max-ppl-increase", type=_percent, metavar="PERCENT", help="The same, for perplexity."
+    "--max-ppl-increase", type=options.percent, metavar="PERCENT", help="The same, for perplexity."
 )
 @click.option("--max-size", metavar="SIZE", help="Name the best dtype within, say, 1.5GB.")
 @click.option("--dry-run", is_flag=True, help="Only sizes, from the checkpoint's headers.")

@@ -42,6 +42,10 @@ def choice(*names: str) -> click.Choice[str]:
     return click.Choice(names, case_sensitive=False)
 
 
+def percent(text: str) -> float:
+    return float(text.removesuffix("%"))
+
+
 def given(*names: str) -> list[str]:
     """Those of the parameters that the user set, as flags."""
     context = click.get_current_context()
@@ -79,21 +83,43 @@ def dtypes(default: str = "all") -> Decorator:
 
 
 PLACE = "backend", "device", "kernels", "require_gpu"
-place = _all_of(
-    click.option(
-        "--backend",
-        type=choice("auto", "rocm", "cuda", "cpu"),
-        default="auto",
-        help="auto takes the first that is available.",
-    ),
-    click.option("--device", type=int, metavar="N", help="[default: the first discrete GPU]"),
-    click.option(
-        "--kernels",
-        type=choice("portable", "matrix"),
-        help="Linear kernels.  [default: matrix on NVIDIA, portable on AMD]",
-    ),
-    click.option("--require-gpu", is_flag=True, help="With no GPU, exit 3 rather than SKIP."),
+EVERY_GPU = "all"
+require_gpu = click.option(
+    "--require-gpu", is_flag=True, help="With no GPU, exit 3 rather than SKIP."
 )
+
+
+def _device_or_all(text: str) -> int | str:
+    if text.lower() == EVERY_GPU:
+        return EVERY_GPU
+    try:
+        return int(text)
+    except ValueError:
+        raise ValueError(f"{text!r} is neither a GPU's number nor `all`") from None
+
+
+def _place(device_type: Callable[[str], object], metavar: str) -> Decorator:
+    return _all_of(
+        click.option(
+            "--backend",
+            type=choice("auto", "rocm", "cuda", "cpu"),
+            default="auto",
+            help="auto takes the first that is available.",
+        ),
+        click.option(
+            "--device", type=device_type, metavar=metavar, help="[default: the first discrete GPU]"
+        ),
+        click.option(
+            "--kernels",
+            type=choice("portable", "matrix"),
+            help="Linear kernels.  [default: matrix on NVIDIA, portable on AMD]",
+        ),
+        require_gpu,
+    )
+
+
+place = _place(int, "N")
+place_or_every_gpu = _place(_device_or_all, "N|all")
 
 INPUT = "seq_len", "batch", "text", "tokenizer", "max_tokens"
 REQUEST = *INPUT, "model", "revision", "seed", "scale", "fit"
@@ -154,3 +180,4 @@ output = _all_of(
     click.option("--output", type=FILE, help="Write there; the extension picks the format."),
 )
 plot = click.option("--plot", type=FILE, metavar="FILE.png|svg", help="Draw the results.")
+junit = click.option("--junit", type=FILE, help="Also write JUnit XML.")

@@ -13,7 +13,7 @@ import click
 from dtypesweep.backends.select import Choice, Skip
 from dtypesweep.cli import files, streams
 from dtypesweep.cli.options import PLACE
-from dtypesweep.errors import DtypesweepError, InputError, warn
+from dtypesweep.errors import DtypesweepError, InputError, NoGpu, warn
 from dtypesweep.jobs.records import Interrupted, Outcome
 from dtypesweep.report import render
 from dtypesweep.report.junit import junit
@@ -110,8 +110,8 @@ class Reporter:
         return finished
 
     @contextmanager
-    def _progress(self, total: int) -> Iterator[None]:
-        if not (total and sys.stderr.isatty()):
+    def _progress(self, total: int | None) -> Iterator[None]:
+        if total == 0 or not sys.stderr.isatty():
             yield
             return
         from rich import progress
@@ -127,8 +127,11 @@ class Reporter:
             finally:
                 self._bar = None
 
-    def run(self, job: Callable[[], Result], rows: int = 0) -> Result:
-        """Call once the inputs are known to be good. After Ctrl-C, returns what had finished."""
+    def run(self, job: Callable[[], Result], rows: int | None = 0) -> Result:
+        """Call once the inputs are known to be good. After Ctrl-C, returns what had finished.
+
+        `rows` is how many to expect, or None if that is not known yet.
+        """
         # A GPU fault can kill the process, and an earlier run's report must not then stand.
         self._leave_unfinished("the process ended before the run did")
         try:
@@ -146,7 +149,7 @@ class Reporter:
         if path := self._written.get("--output"):
             files.write("--output", path, self._text(view).encode())
         if path := self._written.get("--junit"):
-            files.write("--junit", path, junit(view.outcome).encode())
+            files.write("--junit", path, junit(view).encode())
 
     def _text(self, view: View) -> str:
         if self._style == "table":
@@ -179,10 +182,10 @@ class Reporter:
         else:
             warn(f"nothing to plot, so {path} was not written")
 
-    def finish(self, view: View, ok: bool = True) -> NoReturn:
+    def finish(self, view: View, ok: bool = True, no_gpu: bool = False) -> NoReturn:
         outcome = view.outcome
         if path := self._options.get("junit"):
-            files.write("--junit", path, junit(outcome).encode())
+            files.write("--junit", path, junit(view).encode())
         self._write_report(view)
         if self._plot:
             self._write_plot(self._plot, outcome)
@@ -192,4 +195,6 @@ class Reporter:
                 self._say(render.printable(line), to_stderr=True)
         if not outcome.complete and not outcome.error:
             sys.exit(_INTERRUPTED)
+        if no_gpu:
+            raise NoGpu("a GPU is required, and none is available")
         sys.exit(0 if ok and outcome.ok else 1)

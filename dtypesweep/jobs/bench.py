@@ -161,6 +161,8 @@ def bench(
     with running(report, choice) as backend:
         if backend is None:
             return report
+        if doubt := backend.identity.graph_warning:
+            report.warn(doubt)
         for dtype in subject.dtypes:
             backend.expect(subject.products(dtype))
         timer = Timer(backend, repeats)

@@ -18,7 +18,9 @@ from dtypesweep.models.weights import MountedWeights
 # The first whose words are in an error's message.
 _CURES = {
     "does not know that target": "install a ROCm release that supports this GPU",
-    "libhiprtc": "install hipRTC beside the HIP runtime, with an unversioned libhiprtc.so",
+    "libhiprtc": "install hipRTC beside the HIP runtime",
+    "too old for nvrtc": "use a GPU from Turing on",
+    "driver 580": "install NVIDIA's driver 580 or later",
     "nvrtc": "install the `cuda` extra",
     "memory": "close other programs that use this device",
     "": "check that the driver and the runtime are of one release; `check --dump` helps a report",
@@ -42,6 +44,10 @@ class Diagnosis:
 class DoctorReport(Outcome):
     results: list[Diagnosis] = field(default_factory=list)
     cache: str
+
+    @property
+    def found_gpu(self) -> bool:
+        return any(row.backend != "cpu" and row.status != "skip" for row in self.results)
 
 
 def _failed(row: Diagnosis, error: BaseException) -> Diagnosis:
@@ -72,7 +78,7 @@ def _examine(name: str, report: DoctorReport) -> list[Diagnosis]:
     driver, row = driver_class(name)(), Diagnosis(backend=name)
     report.warnings += driver.warnings()
     try:
-        devices = driver.devices()
+        devices = [*map(driver.device, range(driver.device_count()))]
     except BackendUnavailable as absence:
         row.status, row.message, row.cure = "skip", absence.reason, absence.cure
         row.library = driver.library()

@@ -99,7 +99,7 @@ def mount(
 def _mounted(model: Model, choice: Choice) -> Iterator[Mounted]:
     opened, skipped = open_backend(choice)
     if opened is None:
-        raise BackendUnavailable(skipped[0].reason)
+        raise BackendUnavailable(skipped[0].reason, skipped[0].cure)
     with opened:
         mounted = Mounted(MountedWeights(opened, model._stored).mount_all())
         try:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from dtypesweep.backends.gpu import plans
 from dtypesweep.backends.gpu.compiler import Compiler
 from dtypesweep.backends.gpu.cuda import nvidia_target
-from dtypesweep.backends.gpu.driver import Target, driver_class
+from dtypesweep.backends.gpu.driver import Target, TargetUnknown, driver_class
 from dtypesweep.backends.gpu.layout import Tiling
 from dtypesweep.backends.gpu.rocm import amd_target
 from dtypesweep.backends.gpu.source import Program
@@ -82,6 +82,8 @@ def _compiler(target: Target) -> Compiler:
     """Tried on the smallest program, so that an unknown target is one error and not hundreds."""
     try:
         compiler = Compiler(driver_class(target.vendor)(), target)
+    except TargetUnknown as error:
+        raise InputError(f"--arch {error}") from error
     except (BackendUnavailable, BackendError) as error:
         raise BackendError(
             f"no compiler for {target.name}: {error}; {_CURES[target.vendor]}"

@@ -10,6 +10,7 @@ from dtypesweep.backends.base import AnyBackend, Recording
 _WARM_UPS = 2
 _LEAST_REPEATS = 5
 _MOST_REPEATS = 30
+_TRIES_PER_SAMPLE = 4
 _PATIENCE_SECONDS = 1.0
 _BANDWIDTH_READS = 4
 
@@ -30,16 +31,21 @@ class Timer:
 
     def measure(self, recording: Recording, runs_recorded: int = 1) -> Timing | None:
         """None on a device that keeps no time, such as a simulator."""
-        for _ in range(_WARM_UPS):
-            if recording.seconds() <= 0:
-                return None
+        warm_ups = [recording.seconds() for _ in range(_WARM_UPS)]
+        if not any(warm_ups):
+            return None
         samples: list[float] = []
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while len(samples) < (self._repeats or _MOST_REPEATS):
+        wanted, deadline = self._repeats or _MOST_REPEATS, time.monotonic() + _PATIENCE_SECONDS
+        for _ in range(_TRIES_PER_SAMPLE * wanted):
             self._flush()
-            samples.append(recording.seconds() / runs_recorded)
-            if not self._repeats and len(samples) >= _LEAST_REPEATS and time.monotonic() > deadline:
+            # HIP can report a short interval as slightly negative. That sample is taken again.
+            if (seconds := recording.seconds()) > 0:
+                samples.append(seconds / runs_recorded)
+            slow = not self._repeats and time.monotonic() > deadline
+            if len(samples) >= (_LEAST_REPEATS if slow else wanted):
                 break
+        if not samples:
+            return None
         low, median, high = np.percentile(samples, [10, 50, 90]).tolist()
         return Timing(median, (high - low) / median, len(samples))
 

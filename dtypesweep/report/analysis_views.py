@@ -1,10 +1,8 @@
-"""`bench`, `sensitivity` and `compare`."""
+"""`bench` and `sensitivity`."""
 
 from dataclasses import replace
-from typing import Any
 
 from dtypesweep.jobs.bench import BenchReport, BenchRow
-from dtypesweep.jobs.compare import CompareReport, Comparison
 from dtypesweep.jobs.sensitivity import PartRow, SensitivityReport
 from dtypesweep.report.sweep_view import describe_settings, split_tables, weights_note
 from dtypesweep.report.view import (
@@ -119,28 +117,3 @@ def sensitivity_view(report: SensitivityReport) -> View:
     notes, closing = problems(report, "part") + facts, [*filter(None, [title]), *facts]
     lines = [*map(_part_line, rows)]
     return View("sensitivity", report, PartRow, tables, lines, title, notes, closing)
-
-
-def _side(letter: str, side: dict[str, Any]) -> str:
-    device: dict[str, Any] = side["device"] if isinstance(side["device"], dict) else {}
-    versions: dict[str, Any] = side["versions"] if isinstance(side["versions"], dict) else {}
-    listed = ", ".join(f"{name} {version}" for name, version in versions.items())
-    return f"{letter}: {side['backend']}, {device.get('name')} ({listed})"
-
-
-def compare_view(report: CompareReport) -> View:
-    rows = report.results
-    columns = [
-        label("dtype", "dtype"),
-        VERDICT,
-        figure("of tolerance", "share_of_tolerance", ".1%"),
-        label("difference", "message"),
-    ]
-    same = sum(row.status == "same" for row in rows)
-    closing = [_side(*each) for each in zip("AB", report.sides, strict=True)]
-    closing.append(f"{same} of {len(rows)} dtypes agree")
-    lines = [
-        " ".join([f"{row.dtype:<10}", *pairs(row, share_of_tolerance=".3g"), verdict(row)])
-        for row in rows
-    ]
-    return View("compare", report, Comparison, [Table(columns, rows)], lines, "", closing, closing)

@@ -1,13 +1,8 @@
-"""`check`, `doctor` and `compile`."""
+"""`doctor` and `compile`."""
 
-from collections import Counter
-
-from dtypesweep.formats.registry import EXTENDED
-from dtypesweep.jobs.check.suite import CheckReport, CheckRow
 from dtypesweep.jobs.doctor import Diagnosis, DoctorReport
 from dtypesweep.jobs.precompile import CompileReport, KernelRow
 from dtypesweep.report.view import (
-    VERDICT,
     Table,
     View,
     ending,
@@ -17,34 +12,7 @@ from dtypesweep.report.view import (
     problems,
     size,
     verdict,
-    where,
 )
-
-
-def check_line(row: CheckRow) -> str:
-    status = "FAIL" if row.status == "error" else row.status.upper()
-    words = [status, row.target, row.name, *pairs(row, error=".2g")]
-    return " ".join(words + ([f"({row.message})"] if row.message else []))
-
-
-def _check_summary(report: CheckReport) -> str:
-    counts = Counter(row.status for row in report.results)
-    dtypes = {row.dtype for row in report.results if row.dtype}
-    extended = len(dtypes & {dtype.name for dtype in EXTENDED})
-    return (
-        f"{counts['pass']} passed, {counts['fail'] + counts['error']} failed, "
-        f"{counts['skip']} skipped; dtypes={len(dtypes) - extended}; "
-        f"extended formats={extended}; {where(report)}"
-    )
-
-
-def check_view(report: CheckReport) -> View:
-    columns = [VERDICT, label("check", "name"), figure("error", "error", ".1e")]
-    closing = ([_check_summary(report)] if report.backend else []) + ending(report)
-    failures = [check_line(row) for row in report.results if row.status in ("fail", "error")]
-    lines = [check_line(row) for row in report.results]
-    tables = [Table(columns, report.results)]
-    return View("check", report, CheckRow, tables, lines, "", failures + closing, closing)
 
 
 def _diagnosis_lines(row: Diagnosis) -> list[str]:

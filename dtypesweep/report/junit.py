@@ -1,30 +1,32 @@
-"""An outcome as JUnit XML."""
+"""A view as JUnit XML."""
 
 from collections import Counter
 from xml.etree import ElementTree
 
-from dtypesweep.jobs.records import Outcome
 from dtypesweep.report.render import printable
-from dtypesweep.report.view import ending
+from dtypesweep.report.view import TestCase, View, ending
+
+_TAGS = {"fail": "failure", "error": "error", "skip": "skipped"}
 
 
-def junit(report: Outcome) -> str:
-    suite = ElementTree.Element("testsuite", name="dtypesweep check")
-    facts = [*(report.device or {}).items(), *report.versions.items()]
+def junit(view: View) -> str:
+    outcome, suite = (
+        view.outcome,
+        ElementTree.Element("testsuite", name=f"dtypesweep {view.command}"),
+    )
+    facts = [*(view.properties | outcome.versions).items()]
     properties = ElementTree.SubElement(suite, "properties")
-    for name, value in [*facts, *(("warning", text) for text in report.warnings)]:
+    for name, value in [*facts, *(("warning", text) for text in outcome.warnings)]:
         ElementTree.SubElement(properties, "property", name=name, value=printable(str(value)))
-    tags = {"fail": "failure", "error": "error", "skip": "skipped"}
-    cases = [(f"{r.target}.{r.op}", r.name, tags.get(r.status), r.message) for r in report.results]
-    if report.backend is None:
-        cases += [(skip.backend, "available", "skipped", skip.reason) for skip in report.skipped]
-    cases += [("run", "complete", "error", message) for message in ending(report)]
-    for group, name, tag, message in cases:
-        case = ElementTree.SubElement(suite, "testcase", classname=group, name=printable(name))
-        if tag:
-            ElementTree.SubElement(case, tag, message=printable(message or ""))
-    counts = Counter(tag for _, _, tag, _ in cases)
-    totals = {"failures": counts["failure"], "errors": counts["error"], "tests": len(cases)}
-    suite.attrib |= {k: str(v) for k, v in (totals | {"skipped": counts["skipped"]}).items()}
+    cases = view.cases + [TestCase("run", "complete", "error", text) for text in ending(outcome)]
+    for case in cases:
+        names = {"classname": printable(case.group), "name": printable(case.name)}
+        element = ElementTree.SubElement(suite, "testcase", names, time=f"{case.seconds or 0:.6f}")
+        if tag := _TAGS.get(case.status):
+            ElementTree.SubElement(element, tag, message=printable(case.message or ""))
+    counts = Counter(case.status for case in cases)
+    totals = {"failures": counts["fail"], "errors": counts["error"], "tests": len(cases)}
+    suite.attrib |= {k: str(v) for k, v in (totals | {"skipped": counts["skip"]}).items()}
+    suite.set("time", f"{sum(case.seconds or 0 for case in cases):.6f}")
     ElementTree.indent(suite)
     return ElementTree.tostring(suite, "unicode", xml_declaration=True) + "\n"

@@ -13,7 +13,9 @@ from dtypesweep.jobs.records import SCHEMA
 from dtypesweep.report.view import Table, View
 
 _COLOURS = {"PASS": "green", "SAME": "green", "SKIP": "yellow", "UNVERIFIED": "yellow"}
-_COLOURS |= dict.fromkeys(("FAIL", "ERROR", "DIFFERS", "MISSING"), "bold red")
+_COLOURS |= dict.fromkeys(
+    ("FAIL", "ERROR", "DIFFERS", "MISSING", "FAILS", "SKIPPED", "SLOWER"), "bold red"
+)
 
 
 def printable(text: str) -> str:

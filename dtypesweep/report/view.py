@@ -27,6 +27,17 @@ class Table:
 
 
 @dataclass(frozen=True)
+class TestCase:
+    """A row as JUnit shows it. `status` is pass, fail, error or skip."""
+
+    group: str
+    name: str
+    status: str
+    message: str | None
+    seconds: float | None = None
+
+
+@dataclass(frozen=True)
 class View:
     """Tables have `heading` above and `notes` below. Plain text is `lines`, then `closing`."""
 
@@ -40,6 +51,9 @@ class View:
     closing: list[str] = field(default_factory=list)
     # The records of the CSV, if they are not the outcome's results.
     records: list[Any] | None = None
+    # What JUnit shows.
+    cases: list[TestCase] = field(default_factory=list)
+    properties: dict[str, object] = field(default_factory=dict)
 
 
 def number(value: float | None, style: str) -> str:

@@ -10,6 +10,7 @@ EVERY_DTYPE_ON = "gfx942", "gfx1100"
 TARGETS = "gfx906", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1151", "gfx1201"
 KERNELS = {"embed", "encode", "fit_groups", "digest", "linear_vector", "linear_tiled", "rmsnorm"}
 KERNELS |= {"conv", "scan", "rotary", "score", "stream", "copy_view", "sum_parts", "apply_gate"}
+KERNELS |= {"zero_view"}
 
 
 def compiled(arch, dtypes, **env):
@@ -45,3 +46,8 @@ def test_nvrtc_compiles_every_kernel(arch):
     rows = compiled(arch, "uint4")
     assert {row["kernel"] for row in rows} >= KERNELS
     assert all(row["registers"] > 0 for row in rows)
+
+
+@pytest.mark.nvrtc
+def test_a_gpu_before_turing_is_named():
+    command("compile", "--arch", "sm_70").assert_refused("sm_70 is too old", "sm_75")

@@ -1,5 +1,4 @@
 import ctypes.util
-import json
 from xml.etree import ElementTree
 
 import pytest
@@ -26,6 +25,7 @@ def test_auto_skips_and_goes_on(absent, dtype, rows):
     skip, *lines, summary = run.out.splitlines()
     assert (run.code, run.err) == (0, "")
     assert skip.startswith(f"SKIP: ROCm unavailable ({absent[1]}")
+    assert any(cure in skip for cure in ("; unset HIP_VISIBLE_DEVICES", "; install ROCm"))
     assert [line.split()[-1] for line in lines] == ["PASS"] * rows
     assert "backend=cpu" in summary
 
@@ -70,6 +70,11 @@ def test_doctor_gives_cause_and_cure(absent):
     assert rocm["cure"]
 
 
+def test_fail_on_skip_counts_a_gpu_that_was_skipped(absent):
+    run = command("check", "--op", "score", "--fail-on-skip", env=absent[0])
+    assert (run.code, "no GPU was available" in run.out) == (1, True)
+
+
 def test_cuda_skips_alike():
     run = command("--backend", "cuda", env=NO_GPUS)
     assert run.code == 0
@@ -81,16 +86,6 @@ def test_hip_python_cannot_be_imported():
     run = python("-c", script, "--backend", "rocm")
     assert (run.code, run.out.count("\n")) == (0, 1)
     assert "hip-python cannot be imported" in run.out
-
-
-def test_only_a_versioned_library(tmp_path):
-    (tmp_path / "lib").mkdir()
-    (tmp_path / "lib" / "libamdhip64.so.7").touch()
-    run = command("--backend", "rocm", "--format", "json", env=NO_GPUS | {"ROCM_PATH": tmp_path})
-    if ctypes.util.find_library("amdhip64"):
-        pytest.skip("the system's loader finds a HIP runtime")
-    (skip,) = json.loads(run.out)["skipped"]
-    assert f"ln -s {tmp_path}/lib/libamdhip64.so.7 {tmp_path}/lib/libamdhip64.so" in skip["reason"]
 
 
 def test_a_stray_versioned_library_does_not_hide_a_broken_one(tmp_path):

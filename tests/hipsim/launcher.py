@@ -22,8 +22,9 @@ _REPOSITORY = _HERE.parents[1]
 _C_FLAGS = ("-std=gnu17", "-O2", "-Wall", "-fPIC", "-march=x86-64-v3", "-ffp-contract=off")
 # Each of these folders of a build can serve as ROCM_PATH.
 _VIEWS = {
-    "rocm": ("amdhip64", "hiprtc", "hipblaslt"),
-    "rocm-without-hipblaslt": ("amdhip64", "hiprtc"),
+    "full": ("libamdhip64.so", "libhiprtc.so", "libhipblaslt.so"),
+    "without-hipblaslt": ("libamdhip64.so", "libhiprtc.so"),
+    "versioned": ("libamdhip64.so.7", "libhiprtc.so.7", "libhipblaslt.so.1"),
 }
 
 
@@ -54,7 +55,9 @@ def environment(arch: str, **settings: str) -> dict[str, str]:
     variables = {**os.environ, **settings}
     cache = Path(variables.get("HIPSIM_CACHE") or _REPOSITORY / ".cache" / "hipsim").resolve()
     build = _ensure_built(toolchain, cache)
-    view = "rocm-without-hipblaslt" if variables.get("HIPSIM_HIPBLASLT") == "0" else "rocm"
+    usual = "without-hipblaslt" if variables.get("HIPSIM_HIPBLASLT") == "0" else "full"
+    if (view := variables.get("HIPSIM_INSTALL") or usual) not in _VIEWS:
+        raise SimulatorError(f"HIPSIM_INSTALL must be one of {', '.join(_VIEWS)}")
     variables.setdefault("DTYPESWEEP_CACHE", str(cache / "code-objects"))
     return variables | {
         "ROCM_PATH": str(build / view),
@@ -109,7 +112,7 @@ def _lay_out(toolchain: Path, build: Path) -> None:
         (build / view / "lib").mkdir(parents=True)
         (build / view / "hipsim-toolchain").symlink_to(toolchain)
         for name in libraries:
-            (build / view / "lib" / f"lib{name}.so").symlink_to("../../libhipsim.so")
+            (build / view / "lib" / name).symlink_to("../../libhipsim.so")
 
 
 def _compile(build: Path) -> None:

@@ -1,6 +1,7 @@
 """Stream capture and graphs."""
 
 import ctypes
+import os
 
 import numpy as np
 import pytest
@@ -121,3 +122,11 @@ def test_forbidden_call_invalidates_the_capture(arch, call):
     fails(ended, "hipErrorStreamCaptureInvalidated")
     assert control.report()["live"]["graphs"] == before - 1
     ok(hip.hipFree(buffer))
+
+
+def test_a_captured_memset_can_be_lost(arch):
+    os.environ["HIPSIM_LOSE_MEMSETS"] = "1"
+    control.reset()
+    captured = Captured(arch)
+    first, second = captured.replay(), captured.replay()
+    assert second[0] == first[0] + 5

@@ -1,5 +1,8 @@
+import itertools
+
 import pytest
 
+from dtypesweep.backends import cpu
 from dtypesweep.backends.cpu import CpuBackend
 from dtypesweep.jobs import trials
 from dtypesweep.models.language import Piece
@@ -65,3 +68,10 @@ def test_the_recording_that_is_timed_is_what_is_checked(bench, monkeypatch, subj
     monkeypatch.setattr(CpuBackend, "record", lambda self, work: record(self, lambda: None))
     rows = bench(*subject, "--backend", "cpu").json["results"]
     assert {(row["status"], row["seconds"]) for row in rows} == {("fail", None)}
+
+
+def test_an_interval_below_zero_is_measured_again(bench, monkeypatch):
+    intervals = itertools.cycle([-1e-7, 2e-6, 0])
+    monkeypatch.setattr(cpu._Call, "seconds", lambda self: next(intervals))
+    (row,) = bench("--op", "scan", "--shape", "1x99x999", "--backend", "cpu").json["results"]
+    assert (row["seconds"], row["repeats"]) == (2e-6, 3)

@@ -35,7 +35,7 @@ def test_an_encoder_is_never_compared_with_itself(cli):
 
 @pytest.mark.parametrize(
     ("target", "processors"),
-    [(nvidia_target("sm_90"), 132), (amd_target("gfx942"), 304), (amd_target("gfx1100"), 48)],
+    [(nvidia_target("sm_90"), 132), (amd_target("gfx942"), 304), (amd_target("gfx1100"), 96)],
 )
 def test_every_linear_variant_loops_over_groups_and_is_split(target, processors):
     def variant(program):
@@ -154,3 +154,16 @@ def test_a_check_that_kills_the_process_is_left_in_the_dump_and_fails_junit(cli,
     assert [folder.name.split("-")[0] for folder in dump.iterdir()] == ["score"]
     assert "1 passed" in cli("check", "--backend", "cpu", "--replay", dump).out
     assert "process ended" in ElementTree.parse(junit).find("testcase/error").get("message")
+
+
+def test_a_check_in_which_nothing_passed_says_so(cli, tmp_path):
+    only_skips = "check", "--backend", "cpu", "--op", "graph"
+    run = cli(*only_skips)
+    assert (run.code, run.out.endswith("NOTHING PASSED\n")) == (0, True)
+    assert "NOTHING" not in cli(*ROTARY).out
+
+
+@pytest.mark.parametrize(("more", "failures"), [((), 0), (("--op", "graph"), 1)])
+def test_fail_on_skip(cli, tmp_path, more, failures):
+    assert cli(*ROTARY, *more, "--fail-on-skip", "--junit", tmp_path / "j.xml").code == failures
+    assert ElementTree.parse(tmp_path / "j.xml").getroot().get("failures") == str(failures)

@@ -1,21 +1,25 @@
 import json
+from xml.etree import ElementTree
 
 import pytest
 
+from dtypesweep.backends.cpu import CpuBackend
 from tests.helpers import DATA, MAMBA, TEXT
 
 SMOKE = DATA / "reports" / "schema-1-smoke.json"
 STORY = DATA / "reports" / "schema-1-mamba.json"
+CHECK = DATA / "reports" / "schema-1-check.json"
+BENCH = DATA / "reports" / "schema-1-bench.json"
 H100 = DATA / "reports" / "schema-1-mamba-h100.json"
 
 
 @pytest.fixture
 def altered(cli, tmp_path):
-    def compare(change):
-        report = json.loads(SMOKE.read_text())
+    def compare(change, stored=SMOKE, *options, reverse=False):
+        report = json.loads(stored.read_text())
         change(report)
         (tmp_path / "b.json").write_text(json.dumps(report))
-        return cli("compare", SMOKE, tmp_path / "b.json")
+        return cli("compare", *[stored, tmp_path / "b.json"][:: -1 if reverse else 1], *options)
 
     return compare
 
@@ -99,3 +103,64 @@ def test_unusable_reports_are_refused(altered, changes, cause):
 @pytest.mark.parametrize("name", ["model", "seed", "seq_len", "text", "scale", "fit", "set"])
 def test_other_settings_are_refused(altered, name):
     altered(lambda report: report["settings"].update({name: "other"})).assert_refused(repr(name))
+
+
+def first_row(**changes):
+    return lambda report: report["results"][0].update(changes)
+
+
+@pytest.mark.parametrize("stored", [CHECK, BENCH], ids=["check", "bench"])
+@pytest.mark.parametrize(
+    ("change", "worse", "better"),
+    [
+        (first_row(status="fail"), "FAILS", "1 fixed"),
+        (first_row(status="error"), "FAILS", "1 fixed"),
+        (first_row(status="skip"), "SKIPPED", "1 fixed"),
+        (lambda report: report["results"].pop(), "MISSING", "1 new"),
+    ],
+)
+def test_regressions_and_their_reverse(altered, tmp_path, stored, change, worse, better):
+    run = altered(change, stored, "--junit", tmp_path / "j.xml")
+    assert (run.code, run.out.count(worse)) == (1, 1)
+    (failure,) = ElementTree.parse(tmp_path / "j.xml").findall("testcase/failure")
+    assert failure.get("message").startswith(worse)
+    run = altered(change, stored, reverse=True)
+    assert (run.code, better in run.out) == (0, True)
+
+
+def test_the_cpu_cannot_stand_in_for_a_gpu(altered):
+    run = altered(lambda report: report.update(backend="cpu", device={"name": "a CPU"}), CHECK)
+    assert (run.code, "rocm:0     MISSING" in run.out) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("percent", "options", "code"),
+    [(9, (), 0), (11, (), 1), (11, ("--max-slowdown", "12%"), 0), (1, ("--max-slowdown", 0), 1)],
+)
+def test_a_slowdown_counts_beyond_the_spread(altered, percent, options, code):
+    def slow_down(report):
+        row = report["results"][1]
+        row["seconds"] *= 1 + row["spread"] + percent / 100
+
+    run = altered(slow_down, BENCH, *options)
+    assert (run.code, run.out.count("SLOWER")) == (code, code)
+
+
+def test_a_bench_by_the_first_release_is_a_baseline(cli, monkeypatch, tmp_path):
+    monkeypatch.setattr(CpuBackend, "flush_bytes", 1 << 16)
+    subject = "--op", "linear", "--shape", "256x512", "--tokens", "1,16", "--dtype", "int4,f16"
+    cli("bench", "--backend", "cpu", *subject, "--repeats", 1, "--output", tmp_path / "b.json")
+    run = cli("compare", BENCH, tmp_path / "b.json", "--max-slowdown", 1e9, "--format", "json")
+    assert [row["status"] for row in run.json["results"]] == ["same"] * 4
+
+
+def test_comparisons_that_could_show_nothing_are_refused(altered, cli):
+    def every_row(**changes):
+        return lambda report: [row.update(changes) for row in report["results"]]
+
+    altered(every_row(seconds=None), BENCH, reverse=True).assert_refused("no time")
+    assert altered(every_row(seconds=None), BENCH).code == 1
+    altered(every_row(status="skip"), CHECK, reverse=True).assert_refused("no check that passed")
+    altered(lambda report: report["settings"].update(shape=[1, 1]), BENCH).assert_refused("shape")
+    cli("compare", CHECK, BENCH).assert_refused("`check`", "`bench`")
+    cli("compare", CHECK, CHECK, "--max-slowdown", 5).assert_refused("--max-slowdown")

@@ -7,13 +7,15 @@ import contextlib
 import io
 
 from dtypesweep.cli.main import main
+from dtypesweep.jobs.check import command as check_command
+from dtypesweep.jobs.check import suite
 from tests.hipsim import control
 
 COMMANDS = (
     "--dtype int4",
     "check --op graph,vendor --iterations 1",
 )
-# The simulator keeps no time, so these are reached by one timed replay and no more.
+# The simulator keeps no time, so these are reached by the warm-ups and no more.
 TIMED = "bench --op linear --shape 8x32 --dtype int4"
 
 
@@ -45,6 +47,8 @@ def try_each_call(command, tried):
 
 
 if __name__ == "__main__":
+    # hipBLASLt's calls can be steered only if they are made in this process.
+    check_command.run_checks = lambda request, on_row, **_: suite.run_checks(request, on_row)
     tried = set()
     for command in COMMANDS:
         tried |= try_each_call(command, set())

@@ -9,6 +9,7 @@ from dtypesweep.backends.gpu import source
 from dtypesweep.backends.select import Choice
 from dtypesweep.formats.registry import select_dtypes
 from dtypesweep.jobs.check import suite
+from dtypesweep.jobs.check.records import CheckRequest
 
 
 def main(file, right, wrong, dtype, op):
@@ -26,9 +27,8 @@ def main(file, right, wrong, dtype, op):
     source._expanded = mutated
     # Only what runs before the first failure is worth compiling.
     suite.compile_ahead = lambda *_: None
-    suite.check(
-        suite.select(select_dtypes(dtype), [op]), Choice("rocm"), 1, None, stop_at_a_failure
-    )
+    jobs = suite.select(select_dtypes(dtype), [op])
+    suite.run_checks(CheckRequest(jobs, Choice("rocm"), 1), stop_at_a_failure)
 
 
 if __name__ == "__main__":

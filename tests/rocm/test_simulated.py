@@ -5,8 +5,9 @@ import json
 import pytest
 
 from dtypesweep import sweep
-from tests.helpers import CHECKPOINTS, DATA, TEXT, WITHOUT_CORES, command, python
+from tests.helpers import CHECKPOINTS, DATA, TEXT, WITHOUT_CORES, python
 from tests.hipsim.launcher import ARCHES, environment
+from tests.rocm.running import on_rocm, simulated
 
 pytestmark = pytest.mark.toolchain
 
@@ -21,21 +22,6 @@ DTYPES = {
 def pytest_generate_tests(metafunc):
     if "arch" in metafunc.fixturenames:
         metafunc.parametrize("arch", ARCHES if metafunc.config.getoption("everything") else DTYPES)
-
-
-def simulated(arch, *arguments, **settings):
-    base = environment(arch, **{name: str(value) for name, value in settings.items()})
-    return command(*arguments, base=base, env={"CUDA_VISIBLE_DEVICES": ""})
-
-
-def on_rocm(arch, *arguments, **settings):
-    options = "--backend", "rocm", "--require-gpu", "--format", "json"
-    run = simulated(arch, *arguments, *options, **settings)
-    assert run.code == 0, run.err + "".join(
-        f"\n{row}" for row in json.loads(run.out or '{"results": []}')["results"] if row["message"]
-    )
-    assert "simulator" in run.json["device"]["name"]
-    return run.json
 
 
 @pytest.fixture

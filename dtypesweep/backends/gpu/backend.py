@@ -36,6 +36,7 @@ from dtypesweep.formats.storage import Storage
 
 _ELEMENTWISE = Program.of("elementwise")
 _STREAM_BLOCK_BYTES = 16 << 10
+_MOST_FLUSH_BYTES = 512 << 20
 # Several words a thread, so that a small matrix goes round the same loops as a large one.
 _DIGEST_BLOCK_BYTES = 32 << 10
 
@@ -51,22 +52,29 @@ def describe(device: Device) -> dict[str, object]:
     }
 
 
+def _flush_bytes(device: Device) -> int:
+    # AMD's last cache is not reported, and is up to 64 times the one that is.
+    size = min(128 * device.cache_bytes or _MOST_FLUSH_BYTES, _MOST_FLUSH_BYTES)
+    # `bench` holds up to three times this, which must leave a small APU most of its memory.
+    size = min(size, device.memory_bytes // 16)
+    return ceil_div(size, _STREAM_BLOCK_BYTES) * _STREAM_BLOCK_BYTES
+
+
 class GpuBackend(Backend[Tensor, Matrix]):
     piece_tokens = 4096
     logit_elements = 1 << 26
 
-    def __init__(self, driver: Driver, device: Device, kernels: str | None = None) -> None:
+    def __init__(self, driver: Driver, device: Device, kernels: str | None, gpus: int) -> None:
         self.device = device
         if device.target.cores:
             self.kernel_choices = "portable", "matrix"
-        self.kernels = kernels or self.kernel_choices[-1 if driver.trusts_cores else 0]
+        self.kernels = kernels or driver.default_kernels(device.target)
         if self.kernels not in self.kernel_choices:
             raise InputError(f"--kernels matrix: {device.target.name} has no matrix cores")
-        self.identity = Identity(
-            driver.vendor, describe(device), driver.versions(), driver.warnings()
-        )
-        # AMD's last cache is not reported, and is up to 64 times the one that is.
-        self.flush_bytes = min(128 * device.cache_bytes or 1 << 29, 1 << 29)
+        versions = driver.versions()
+        doubts = driver.warnings(), driver.graph_warning(versions)
+        self.identity = Identity(driver.vendor, describe(device), versions, *doubts, gpus)
+        self.flush_bytes = _flush_bytes(device)
         with ExitStack() as owned:
             self.runtime = Runtime(driver, device, lambda: self._masters.drop())
             owned.callback(self.runtime.close)
@@ -117,13 +125,15 @@ class GpuBackend(Backend[Tensor, Matrix]):
             self._launch(plan, source, out, rows, columns, kernel="copy_view")
 
     def zero(self, tensor: Tensor) -> None:
-        if tensor.shape[0]:
-            self.runtime.driver.zero(tensor.address, 4 * tensor.shape[0] * tensor.stride)
+        # By a kernel, because ROCm 7.0 can lose a memset that was captured in a graph.
+        if count := math.prod(tensor.shape):
+            self._launch(over(_ELEMENTWISE, count), tensor, *tensor.shape, kernel="zero_view")
 
     def reader(self, size: int) -> Work:
-        buffer, sink = self.runtime.pointer(size), self.runtime.pointer(4)
-        self.runtime.driver.zero(buffer.value or 0, size)
-        plan = Plan(Program.of("stream"), size // _STREAM_BLOCK_BYTES, 256)
+        blocks = self.empty(size // _STREAM_BLOCK_BYTES, _STREAM_BLOCK_BYTES // 4)
+        self.zero(blocks)
+        buffer, sink = ctypes.c_void_p(blocks.address), self.runtime.pointer(4)
+        plan = Plan(Program.of("stream"), blocks.shape[0], 256)
         return lambda: self._launch(plan, buffer, 1, sink)
 
     def _new_matrix(self, tiling: Tiling) -> Matrix:

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
+from dtypesweep.backends.gpu import absence
 from dtypesweep.backends.gpu.driver import (
     Device,
     Driver,
@@ -15,11 +16,12 @@ from dtypesweep.backends.gpu.driver import (
     OutOfMemory,
     Resources,
     Target,
+    TargetUnknown,
     loaded_libraries,
 )
-from dtypesweep.errors import BackendError, BackendUnavailable
+from dtypesweep.errors import BackendError
 
-_EXTRA = "install the `cuda` extra: pip install '.[cuda]'"
+_OLDEST_DRIVER = 13000
 _ABSENT = ("CUDA_ERROR_NO_DEVICE", "CUDA_ERROR_STUB_LIBRARY")
 
 
@@ -31,7 +33,7 @@ def _bindings(name: str) -> Any:
     try:
         return importlib.import_module(f"cuda.bindings.{name}")
     except (ImportError, OSError) as error:
-        raise BackendUnavailable(f"cuda-bindings cannot be imported: {error}", _EXTRA) from error
+        raise absence.no_cuda_bindings(error) from error
 
 
 def _checked(module: Any, name: str, *arguments: object) -> Any:
@@ -65,19 +67,18 @@ class CudaDriver(Driver):
     def _rtc(self, name: str, *arguments: object) -> Any:
         return _checked(_bindings("nvrtc"), name, *arguments)
 
-    def devices(self) -> list[Device]:
-        cure = "install NVIDIA's driver, and check that nvidia-smi lists the card"
+    def device_count(self) -> int:
         try:
             (status,) = self._cuda.cuInit(0)
         except RuntimeError as error:
-            raise BackendUnavailable("cannot load NVIDIA's driver library", cure) from error
+            raise absence.no_nvidia_driver("cannot load NVIDIA's driver library") from error
         if int(status) and status.name not in _ABSENT:
             raise BackendError(f"cuInit failed: {status.name}")
         if int(status) or not (count := self._call("cuDeviceGetCount")):
-            raise BackendUnavailable(f"no NVIDIA device: {status.name}", cure)
-        return [self._device(index) for index in range(count)]
+            raise absence.no_nvidia_device(status.name)
+        return int(count)
 
-    def _device(self, index: int) -> Device:
+    def device(self, index: int) -> Device:
         device = self._call("cuDeviceGet", index)
 
         def attribute(name: str) -> int:
@@ -99,6 +100,11 @@ class CudaDriver(Driver):
     def versions(self) -> dict[str, str]:
         number = self._call("cuDriverGetVersion")
         driver = f"{number // 1000}.{number % 1000 // 10}"
+        if number < _OLDEST_DRIVER:
+            raise BackendError(
+                f"NVIDIA's driver is for CUDA {driver}, and cannot load code from NVRTC 13: "
+                "install driver 580 or later, or use --backend cpu"
+            )
         return {"cuda_driver": driver, "nvrtc": self.compiler().removeprefix("NVRTC ")}
 
     def library(self) -> str | None:
@@ -108,9 +114,15 @@ class CudaDriver(Driver):
         try:
             return "NVRTC {}.{}".format(*self._rtc("nvrtcVersion"))
         except BackendError as error:
-            raise BackendError(f"cannot load NVRTC; {_EXTRA}") from error
+            raise BackendError(f"cannot load NVRTC; {absence.CUDA_EXTRA}") from error
 
     def options(self, target: Target) -> list[str]:
+        oldest = min(self._rtc("nvrtcGetSupportedArchs"))
+        if int(target.name.removeprefix("sm_")) < oldest:
+            raise TargetUnknown(
+                f"{target.name} is too old for {self.compiler()}, which needs sm_{oldest} or "
+                "later: use a newer GPU, or --backend cpu"
+            )
         # Hopper's own matrix instructions are only in the target with an `a`.
         arch = "sm_90a" if target.name == "sm_90" else target.name
         return [f"-arch={arch}", "-std=c++17", "--fmad=false", "--ptxas-options=-v"]
@@ -175,9 +187,6 @@ class CudaDriver(Driver):
     def download(self, host: int, address: int, size: int) -> None:
         self._call("cuMemcpyDtoHAsync", host, address, size, self._stream)
         self.synchronize()
-
-    def zero(self, address: int, size: int) -> None:
-        self._call("cuMemsetD8Async", address, 0, size, self._stream)
 
     def synchronize(self) -> None:
         self._call("cuStreamSynchronize", self._stream)

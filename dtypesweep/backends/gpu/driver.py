@@ -16,6 +16,10 @@ class OutOfMemory(BackendError):
     pass
 
 
+class TargetUnknown(BackendError):
+    """The compiler cannot build for this chip."""
+
+
 @dataclass(frozen=True)
 class Target:
     """What code is compiled for. `cores` names its matrix instructions, if it has any."""
@@ -71,14 +75,24 @@ class Driver(ABC):
     trusts_cores: ClassVar[bool]
 
     @abstractmethod
-    def devices(self) -> list[Device]:
+    def device_count(self) -> int:
         """At least one, or BackendUnavailable."""
+
+    @abstractmethod
+    def device(self, index: int) -> Device: ...
 
     @abstractmethod
     def versions(self) -> dict[str, str]: ...
 
+    def default_kernels(self, target: Target) -> str:
+        return "matrix" if target.cores and self.trusts_cores else "portable"
+
     def warnings(self) -> tuple[str, ...]:
         return ()
+
+    def graph_warning(self, versions: dict[str, str]) -> str | None:
+        """What is known to be wrong with this release's graphs."""
+        return None
 
     @abstractmethod
     def library(self) -> str | None:
@@ -122,9 +136,6 @@ class Driver(ABC):
     def download(self, host: int, address: int, size: int) -> None: ...
 
     @abstractmethod
-    def zero(self, address: int, size: int) -> None: ...
-
-    @abstractmethod
     def synchronize(self) -> None: ...
 
     @abstractmethod
@@ -165,13 +176,15 @@ def driver_class(vendor: str) -> type[Driver]:
     return found
 
 
-def choose_device(devices: list[Device], index: int | None) -> Device:
-    if index is None:
-        return next((device for device in devices if not device.integrated), devices[0])
-    if index >= len(devices):
+def choose_device(driver: Driver, count: int, index: int | None) -> Device:
+    # A device that is named must not depend on the others' health.
+    if index is not None and index < count:
+        return driver.device(index)
+    devices = [*map(driver.device, range(count))]
+    if index is not None:
         present = ", ".join(f"{device.index} ({device.name})" for device in devices)
         raise InputError(f"--device {index}: no such device; there is {present}")
-    return devices[index]
+    return next((device for device in devices if not device.integrated), devices[0])
 
 
 def loaded_libraries(prefix: str) -> list[Path]:

@@ -8,7 +8,8 @@ import numpy as np
 
 from dtypesweep.backends.gpu.backend import GpuBackend
 from dtypesweep.backends.gpu.layout import Tensor
-from dtypesweep.backends.gpu.rocm import RocmDriver, bindings, checked
+from dtypesweep.backends.gpu.rocm import RocmDriver, checked
+from dtypesweep.backends.gpu.rocm_install import bindings
 from dtypesweep.errors import BackendError, BackendUnavailable
 
 _MOST_WORKSPACE_BYTES = 32 << 20

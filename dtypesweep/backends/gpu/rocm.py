@@ -1,14 +1,14 @@
 """AMD, through hip-python: the HIP runtime and hipRTC."""
 
 import ctypes
-import importlib
 import os
 import re
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from dtypesweep.backends.gpu import absence
 from dtypesweep.backends.gpu.driver import (
     Device,
     Driver,
@@ -20,7 +20,8 @@ from dtypesweep.backends.gpu.driver import (
     Target,
     loaded_libraries,
 )
-from dtypesweep.errors import BackendError, BackendUnavailable
+from dtypesweep.backends.gpu.rocm_install import bindings, library_path, newest_library, root
+from dtypesweep.errors import BackendError
 
 _RUNTIME = "libamdhip64.so"
 _OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
@@ -33,51 +34,10 @@ def amd_target(name: str) -> Target:
     return Target("rocm", chip, 32 if re.fullmatch("gfx1...", chip) else 64, cores)
 
 
-def bindings(name: str) -> Any:
-    # The `hip` package would import every library's bindings, which takes three times as long.
-    try:
-        return importlib.import_module(f"rocm.bindings.{name}")
-    except (ImportError, OSError) as error:
-        cure = "pip install 'hip-python>=10,<11' (it has wheels for Linux on x86-64)"
-        raise BackendUnavailable(f"hip-python cannot be imported: {error}", cure) from error
-
-
-def library_path(name: str) -> str:
-    return os.fsdecode(bindings("util.paths").get_library_path(name))
-
-
-def _root() -> str:
-    return os.environ.get("ROCM_PATH") or os.environ.get("ROCM_HOME") or "/opt/rocm"
-
-
-def preload_cpp_runtime() -> None:
-    """Call before NumPy loads the system's libstdc++, which is too old for conda-forge's HIP."""
-    with suppress(OSError):
-        ctypes.CDLL(os.path.join(_root(), "lib", "libstdc++.so.6"))
-
-
 def _loader_message(error: BaseException) -> str:
     """hip-python shows the system's message as a bytes literal."""
     quoted = re.search(r"""': b(["'])(.*)\1$""", str(error).strip())
     return " ".join((quoted[2] if quoted else str(error)).split())
-
-
-def _unloadable(error: RuntimeError) -> BackendUnavailable:
-    folders = [Path(_root(), "lib"), Path("/usr/lib")]
-    folders += map(Path, filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)))
-    folders += [Path("/usr/lib64"), Path("/usr/lib/x86_64-linux-gnu")]
-    for folder in folders:
-        if (folder / _RUNTIME).exists():
-            break
-        if versioned := sorted(folder.glob(f"{_RUNTIME}.*")):
-            cure = f"ln -s {versioned[0]} {folder / _RUNTIME}, and the same for libhiprtc.so"
-            reason = f"{versioned[0]} exists, but hip-python opens only {_RUNTIME}: run {cure}"
-            return BackendUnavailable(reason, cure)
-    detail = _loader_message(error)
-    cure = "install ROCm's HIP runtime, or set ROCM_PATH to where it is"
-    if "libstdc++" in detail:
-        cure = f"put {Path(_root(), 'lib')} in LD_LIBRARY_PATH"
-    return BackendUnavailable(f"cannot load the HIP runtime: {detail}", cure)
 
 
 def checked(module: Any, name: str, *arguments: object) -> Any:
@@ -112,27 +72,27 @@ class RocmDriver(Driver):
     def _rtc(self, name: str, *arguments: object) -> Any:
         return checked(bindings("hiprtc"), name, *arguments)
 
-    def devices(self) -> list[Device]:
+    def device_count(self) -> int:
         try:
             status, count = self._hip.hipGetDeviceCount()
         except RuntimeError as error:
-            raise _unloadable(error) from error
+            raise absence.no_hip_runtime(_loader_message(error), root() / "lib") from error
         self._loaded = True
         absent = status.name in ("hipErrorNoDevice", "hipErrorInsufficientDriver")
         if int(status) and not absent:
             raise BackendError(f"hipGetDeviceCount failed: {status.name}")
         if absent or not count:
-            reason = "; ".join([f"no AMD device: {status.name}", *self.warnings()])
-            cure = "check that amdgpu is loaded and that you may open /dev/kfd (group `render`)"
-            raise BackendUnavailable(reason, cure)
-        return [self._device(index) for index in range(count)]
+            raise absence.no_amd_device("; ".join([status.name, *self.warnings()]))
+        return int(count)
 
-    def _device(self, index: int) -> Device:
+    def device(self, index: int) -> Device:
         found = self._call("hipGetDeviceProperties", index)
-        sizes = found.totalGlobalMem, found.l2CacheSize, found.multiProcessorCount
-        return Device(
-            index, found.name, amd_target(found.gcnArchName), bool(found.integrated), *sizes
-        )
+        target = amd_target(found.gcnArchName)
+        # RDNA's compute units work in pairs, and HIP counts those unless told not to.
+        paired = target.wave == 32 and os.environ.get("GPU_ENABLE_WGP_MODE") != "0"
+        processors = found.multiProcessorCount * (2 if paired else 1)
+        sizes = found.totalGlobalMem, found.l2CacheSize, processors
+        return Device(index, found.name, target, bool(found.integrated), *sizes)
 
     def versions(self) -> dict[str, str]:
         calls = {"hip_runtime": "hipRuntimeGetVersion", "hip_driver": "hipDriverGetVersion"}
@@ -150,6 +110,14 @@ class RocmDriver(Driver):
             return (f"{_OVERRIDE}={value} is set, so the target may not be the real chip",)
         return (f"{_OVERRIDE} is set and empty, which some runtimes reject: unset it",)
 
+    def graph_warning(self, versions: dict[str, str]) -> str | None:
+        if not versions["hip_runtime"].startswith("7.2."):
+            return None
+        return (
+            "HIP 7.2 is reported to corrupt graphs (ROCm/clr 279, ROCm/hip 3887): "
+            "if a replay fails here, try another release before you suspect the GPU"
+        )
+
     def library(self) -> str | None:
         if not self._loaded:
             return None
@@ -164,7 +132,11 @@ class RocmDriver(Driver):
 
     def compiler(self) -> str:
         version, paths = self._hiprtc()
-        files = sorted({f"{path.name} {path.stat().st_size}" for path in paths})
+        # hipRTC only drives libamd_comgr, which holds the compiler and is loaded on first use.
+        beside = (newest_library("amd_comgr", [path.parent]) for path in paths)
+        comgr = [*filter(None, beside)] or [Path(library_path("amd_comgr"))]
+        stats = {path.resolve().name: path.stat() for path in (*paths, *comgr) if path.exists()}
+        files = sorted(f"{name} {s.st_size} {int(s.st_mtime)}" for name, s in stats.items())
         return f"hipRTC {version} {files}"
 
     def options(self, target: Target) -> list[str]:
@@ -238,9 +210,6 @@ class RocmDriver(Driver):
 
     def download(self, host: int, address: int, size: int) -> None:
         self._copy(host, address, size, self._hip.hipMemcpyKind.hipMemcpyDeviceToHost)
-
-    def zero(self, address: int, size: int) -> None:
-        self._call("hipMemsetAsync", address, 0, size, self.stream)
 
     def synchronize(self) -> None:
         self._call("hipStreamSynchronize", self.stream)

@@ -5,6 +5,8 @@ import json
 import shutil
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,27 +20,42 @@ from dtypesweep.weights.files import read_json_object
 DUMP_FORMAT = 1
 
 
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"--dump: cannot write {folder}: {error.strerror}") from error
+
+
+def _new_folder(root: Path, stem: str) -> Path:
+    """Making a folder claims its name, since several devices may dump one check at once."""
+    folder, copies = root / stem, 1
+    with _writing(root):
+        root.mkdir(parents=True, exist_ok=True)
+        while True:
+            with suppress(FileExistsError):
+                folder.mkdir()
+                return folder
+            copies += 1
+            folder = root / f"{stem}-{copies}"
+
+
 class Dump:
     """Written before its check runs, as a GPU fault can kill the process. Removed unless kept."""
 
     def __init__(self, root: Path, case: Case, inputs: Arrays, report: dict[str, Any]) -> None:
         stem = f"{case.op}-{hashlib.sha256(case.name.encode()).hexdigest()[:8]}"
-        self._folder, copies = root / stem, 1
-        while self._folder.exists():
-            copies += 1
-            self._folder = root / f"{stem}-{copies}"
+        self._folder = _new_folder(root, stem)
         self._case, self._report, self._kept = case, report, False
         self._write("inputs", inputs, "the process ended during this check")
 
     def _write(self, name: str, arrays: Arrays, message: str | None) -> None:
         report = self._report | {"message": message}
         text = json.dumps({"format": DUMP_FORMAT, "case": asdict(self._case), "report": report})
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
+        with _writing(self._folder):
             np.savez(self._folder / f"{name}.npz", allow_pickle=False, **arrays)
             (self._folder / "case.json").write_text(text, encoding="utf-8")
-        except OSError as error:
-            raise InputError(f"--dump: cannot write {self._folder}: {error.strerror}") from error
 
     def keep(self, outputs: list[Output], message: str | None) -> None:
         self._kept = True

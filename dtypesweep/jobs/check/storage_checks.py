@@ -45,6 +45,12 @@ _LINEAR_SHAPES = (
 )
 
 
+# Rows as long as real models have, along which rounding errors of one sign would add up.
+_LONG_COLUMNS = 32768, 16384
+# (kernels, tokens) that reach each linear kernel.
+_LONG_PRODUCTS = ("matrix", 17), ("portable", 1), ("portable", 9), ("matrix", 33)
+
+
 def _case(op: str, dtype: DType, scale: str, kernels: str | None = None, **sizes: object) -> Case:
     return Case(op, sizes, dtype.name, Storage.of(dtype, scale).scale, kernels)
 
@@ -71,6 +77,13 @@ def cases(dtype: DType, first: bool) -> Iterator[Case]:
             yield _case(
                 "linear", dtype, "channel", kernels, tokens=tokens, rows=rows, columns=columns
             )
+
+
+def long_row_cases(dtype: DType, first: bool) -> Iterator[Case]:
+    for columns in _LONG_COLUMNS[: None if first else 1]:
+        for kernels, tokens in _LONG_PRODUCTS[: None if first else 2]:
+            sizes = {"tokens": tokens, "rows": 16, "columns": columns}
+            yield _case("linear", dtype, "group:128", kernels, **sizes)
 
 
 def _weights(random: Generator, rows: int, columns: int) -> Array:

@@ -1,16 +1,16 @@
 """Chooses checks, runs them on one backend, and records each verdict."""
 
+import time
 import zlib
 from collections.abc import Callable, Iterable
 from contextlib import closing, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from dtypesweep.backends.base import AnyBackend
 from dtypesweep.backends.gpu.backend import GpuBackend
-from dtypesweep.backends.select import Choice
 from dtypesweep.errors import BackendError, InputError, suggest
 from dtypesweep.formats.registry import DType
 from dtypesweep.jobs.check import block_checks, dump
@@ -18,7 +18,16 @@ from dtypesweep.jobs.check import operator_checks as plain
 from dtypesweep.jobs.check import storage_checks as stored
 from dtypesweep.jobs.check.ahead import compile_ahead
 from dtypesweep.jobs.check.case import Arrays, Bench, Case, Output, Skipped
-from dtypesweep.jobs.records import ROW_ERRORS, Outcome, describe_error, running
+from dtypesweep.jobs.check.records import (
+    CheckedDevice,
+    CheckReport,
+    CheckRequest,
+    CheckRow,
+    Job,
+    Mismatch,
+    device_label,
+)
+from dtypesweep.jobs.records import ROW_ERRORS, describe_error, running
 
 Make = Callable[[Case, np.random.Generator], Arrays]
 Run = Callable[[Bench, Case, Arrays], list[Output]]
@@ -38,38 +47,6 @@ OPS: dict[str, tuple[Make, Run]] = {
     "vendor": (plain.make_vendor, plain.run_vendor),
 }
 
-# A check, and its inputs if they come from a dump.
-Job = tuple[Case, Arrays | None]
-
-
-@dataclass(frozen=True)
-class Mismatch:
-    output: str
-    index: tuple[int, ...]
-    expected: float
-    actual: float
-
-    def __str__(self) -> str:
-        place = f"{self.output} {list(self.index)}"
-        return f"{place}: expected {self.expected:.9g}, actual {self.actual:.9g}"
-
-
-@dataclass
-class CheckRow:
-    name: str
-    op: str
-    dtype: str | None
-    target: str
-    status: str = "pass"
-    error: float | None = None
-    message: str | None = None
-    mismatch: Mismatch | None = None
-
-
-@dataclass(kw_only=True)
-class CheckReport(Outcome):
-    results: list[CheckRow] = field(default_factory=list)
-
 
 def select(dtypes: list[DType], ops: Iterable[str], kernels: str | None = None) -> list[Job]:
     wanted = [name.strip().lower() for entry in ops for name in entry.split(",")] or list(OPS)
@@ -79,11 +56,15 @@ def select(dtypes: list[DType], ops: Iterable[str], kernels: str | None = None) 
     cases = list(plain.cases())
     for dtype in dtypes:
         first = dtype is dtypes[0]
-        cases += [*stored.cases(dtype, first), *block_checks.cases(dtype, first)]
-    # A crash inside the vendor's library must not cost the other checks.
-    cases.sort(key=lambda case: case.op == "vendor")
+        cases += [*stored.cases(dtype, first), *stored.long_row_cases(dtype, first)]
+        cases += block_checks.cases(dtype, first)
     chosen = (case for case in cases if not kernels or case.kernels in (None, kernels))
-    return [(case, None) for case in chosen if case.op in wanted]
+    return _vendor_last([(case, None) for case in chosen if case.op in wanted])
+
+
+def _vendor_last(jobs: list[Job]) -> list[Job]:
+    """A crash inside the vendor's library must not cost the other checks."""
+    return sorted(jobs, key=lambda job: job[0].op == "vendor")
 
 
 def from_dump(folder: Path) -> list[Job]:
@@ -91,7 +72,7 @@ def from_dump(folder: Path) -> list[Job]:
     for case, _ in jobs:
         if case.op not in OPS:
             raise InputError(f"{folder} holds a check of the unknown op {case.op!r}")
-    return jobs
+    return _vendor_last(jobs)
 
 
 def make_inputs(case: Case) -> Arrays:
@@ -129,7 +110,9 @@ def _judge(row: CheckRow, outputs: list[Output]) -> None:
 
 
 def _row(backend: AnyBackend, case: Case) -> CheckRow:
-    return CheckRow(case.name, case.op, case.dtype, backend.identity.device["target"])
+    identity = backend.identity
+    label = device_label(identity.backend, identity.device.get("index"))
+    return CheckRow(case.name, case.op, case.dtype, identity.device["target"], device=label)
 
 
 def run_case(
@@ -160,24 +143,37 @@ def _stop_if_lost(backend: AnyBackend, row: CheckRow, left: int) -> None:
         ) from None
 
 
-def check(
-    jobs: list[Job],
-    choice: Choice,
-    iterations: int = 2,
-    dump_to: Path | None = None,
-    on_row: Callable[[CheckRow], None] = lambda row: None,
+def run_checks(
+    request: CheckRequest,
+    on_row: Callable[[CheckRow], None],
+    on_open: Callable[[CheckedDevice], None] = lambda device: None,
+    stop_at_hipblaslt: bool = False,
 ) -> CheckReport:
-    """A dump runs on the kernels that `choice` names, else on its own, else on the default."""
+    """A dump runs on the kernels that the request names, else on its own, else on the default."""
+    jobs, choice, iterations = request.jobs, request.choice, request.iterations
     report = CheckReport(settings={"iterations": iterations})
     with running(report, choice) as backend:
         if backend is None:
             return report
         default, available = backend.kernels, backend.kernel_choices
         report.kernels = choice.kernels or ",".join(available)
+        identity = backend.identity
+        label = device_label(identity.backend, identity.device.get("index"))
+        facts = identity.backend, identity.device, report.kernels, identity.versions
+        report.devices, report.gpus_left_out = (
+            [CheckedDevice(label, *facts)],
+            max(identity.gpus - 1, 0),
+        )
+        on_open(report.devices[0])
+        if identity.graph_warning and any(case.op == "graph" for case, _ in jobs):
+            report.warn(identity.graph_warning)
         where = {k: getattr(report, k) for k in ("backend", "device", "versions", "warnings")}
         if isinstance(backend, GpuBackend):
-            compile_ahead(backend, (case for case, dumped in jobs if dumped is None))
+            compile_ahead(backend, request)
         for case, dumped in jobs:
+            if stop_at_hipblaslt and (identity.backend, case.op) == ("rocm", "vendor"):
+                break
+            started = time.perf_counter()
             own = case.kernels if case.kernels in available else None
             backend.kernels = choice.kernels or own or default
             if dumped is None and case.kernels != own:
@@ -185,13 +181,14 @@ def check(
             else:
                 inputs = make_inputs(case) if dumped is None else dumped
                 ran = replace(case, kernels=case.kernels and backend.kernels)
-                saved = dump_to and dump.Dump(dump_to, ran, inputs, where)
+                saved = request.dump_to and dump.Dump(request.dump_to, ran, inputs, where)
                 with closing(saved) if saved else nullcontext():
                     row, outputs = _run_or_refuse(
                         backend, ran, inputs, iterations, dumped is not None
                     )
                     if saved and row.status in ("fail", "error"):
                         saved.keep(outputs, row.message)
+            row.seconds = time.perf_counter() - started
             report.results.append(row)
             on_row(row)
             if row.status == "error" and (left := len(jobs) - len(report.results)):

@@ -33,6 +33,7 @@ uint32_t amdgcn_mbcnt_hi(uint32_t mask, uint32_t base) {
 }
 
 void amdgcn_s_barrier(void) { hipsim_wait(WAIT_BLOCK_BARRIER); }
+void amdgcn_sched_barrier(uint32_t mask) {}  // It only guides the scheduler.
 void amdgcn_wave_barrier(void) { hipsim_wait(WAIT_WAVE_BARRIER); }
 
 uint32_t amdgcn_ds_bpermute(uint32_t byte_address, uint32_t value) {

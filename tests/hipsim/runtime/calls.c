@@ -11,6 +11,7 @@
 static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static bool configured;
 static int fault;
+bool loses_captured_memsets, matrix_cores_round_down;
 static struct {
   char function[64];
   long nth, seen;
@@ -24,7 +25,14 @@ static void set_injection(const char* function, long nth, int code) {
   injection.code = code;
 }
 
+static bool is_on(const char* variable) {
+  const char* setting = getenv(variable);
+  return setting && !strcmp(setting, "1");
+}
+
 static void read_settings(void) {
+  loses_captured_memsets = is_on("HIPSIM_LOSE_MEMSETS");
+  matrix_cores_round_down = is_on("HIPSIM_ROUND_DOWN");
   const char* setting = getenv("HIPSIM_FAIL");
   char function[64] = "";
   long nth = 1;
@@ -52,8 +60,11 @@ int count_call(const char* function, int usual_error) {
   LOCK_UNTIL_RETURN();
   tally(TALLY_CALLS, function);
   if (strcmp(injection.function, function) && strcmp(injection.function, "*")) return 0;
+  const char* device = getenv("HIPSIM_FAIL_DEVICE");
+  if (device && atoi(device) != current_device()) return 0;
   if (injection.nth && ++injection.seen != injection.nth) return 0;
   tally(TALLY_INJECTED, function);
+  if (injection.code < 0) abort();
   return injection.code ? injection.code : usual_error;
 }
 

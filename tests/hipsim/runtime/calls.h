@@ -27,3 +27,6 @@ int begin_hip_call(const char* function);
 // Records a kernel's fault, which every later HIP call returns.
 void set_sticky_error(int error);
 int sticky_error(void);
+
+// Known faults of real releases and chips, which docs/simulator.md lists among the settings.
+extern bool loses_captured_memsets, matrix_cores_round_down;

@@ -23,8 +23,11 @@ static const Device kModels[] = {
     {"gfx1201", 32, 12, 0},
 };
 
-// HIP 6.3.42134, the version whose rules are followed.
-enum { HIP_VERSION = 60342134 };
+// By default HIP 6.3.42134, the version whose rules are followed.
+static int hip_version(void) {
+  const char* setting = getenv("HIPSIM_VERSION");
+  return setting && *setting ? atoi(setting) : 60342134;
+}
 
 // Byte offsets in hipDeviceProp_tR0600, most of whose fields are left zero.
 enum {
@@ -128,12 +131,12 @@ EXPORT int hipGetDevice(int* device) {
 }
 
 EXPORT int hipRuntimeGetVersion(int* version) {
-  *version = HIP_VERSION;
+  *version = hip_version();
   return count_call(__func__, hipErrorUnknown);
 }
 
 EXPORT int hipDriverGetVersion(int* version) {
-  *version = HIP_VERSION;
+  *version = hip_version();
   return count_call(__func__, hipErrorUnknown);
 }
 

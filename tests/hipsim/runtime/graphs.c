@@ -135,6 +135,7 @@ EXPORT int hipGraphLaunch(Handle handle, Handle stream) {
   if (!executable) return unknown("executable graph");
   RETURN_IF_ERROR(refuse_if_capturing(stream, __func__));
   for (size_t i = 0; i < executable->count && !sticky_error(); i++) {
+    if (loses_captured_memsets && executable->nodes[i].command.kind == COMMAND_FILL) continue;
     RETURN_IF_ERROR(run_command(&executable->nodes[i].command));
   }
   return hipSuccess;

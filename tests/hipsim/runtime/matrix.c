@@ -4,6 +4,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "calls.h"
 #include "wave.h"
 
 enum { SIDE = 16 };
@@ -32,6 +33,13 @@ static inline float* accumulator(Thread* lanes, Layout layout, int row, int colu
   return &lanes[group * SIDE + column].c[element];
 }
 
+// A model of RDNA 4: an instruction's sum is rounded once, towards minus infinity.
+static float dot_rounded_down(const float* row, float b[SIDE][SIDE], int column, double sum) {
+  for (int k = 0; k < SIDE; k++) sum += (double)row[k] * b[k][column];
+  float nearest = (float)sum;
+  return nearest > sum ? nextafterf(nearest, -INFINITY) : nearest;
+}
+
 // Inlined for each layout, which makes every index a constant expression.
 static inline __attribute__((always_inline)) void compute(Thread* lanes, Layout layout) {
   float a[SIDE][SIDE], b[SIDE][SIDE];
@@ -45,8 +53,12 @@ static inline __attribute__((always_inline)) void compute(Thread* lanes, Layout 
   for (int row = 0; row < SIDE; row++) {
     float sums[SIDE];
     for (int j = 0; j < SIDE; j++) sums[j] = *accumulator(lanes, layout, row, j);
-    for (int k = 0; k < SIDE; k++) {
-      for (int j = 0; j < SIDE; j++) sums[j] = fmaf(a[row][k], b[k][j], sums[j]);
+    if (matrix_cores_round_down) {
+      for (int j = 0; j < SIDE; j++) sums[j] = dot_rounded_down(a[row], b, j, sums[j]);
+    } else {
+      for (int k = 0; k < SIDE; k++) {
+        for (int j = 0; j < SIDE; j++) sums[j] = fmaf(a[row][k], b[k][j], sums[j]);
+      }
     }
     for (int j = 0; j < SIDE; j++) *accumulator(lanes, layout, row, j) = sums[j];
   }

@@ -1,0 +1,1 @@
+"""`compare`: what has changed between two reports of one command."""

@@ -1,0 +1,47 @@
+"""`compare`."""
+
+from collections import Counter
+from typing import Any
+
+from dtypesweep.jobs.compare.records import CompareReport, Comparison
+from dtypesweep.report.view import VERDICT, Table, TestCase, View, figure, label, pairs, verdict
+
+
+def _side(letter: str, side: dict[str, Any]) -> str:
+    device: dict[str, Any] = side["device"] if isinstance(side["device"], dict) else {}
+    versions: dict[str, Any] = side["versions"] if isinstance(side["versions"], dict) else {}
+    listed = ", ".join(f"{name} {version}" for name, version in versions.items())
+    return f"{letter}: {side['backend']}, {device.get('name')} ({listed})"
+
+
+def _summary(report: CompareReport) -> str:
+    rows, counts = report.results, Counter(row.status for row in report.results)
+    if report.compared == "sweep":
+        return f"{counts['same']} of {len(rows)} dtypes agree"
+    regressions = sum(row.is_regression for row in rows)
+    tally = ", ".join(f"{count} {status}" for status, count in counts.items())
+    return f"{regressions or 'No'} regression{'s' * (regressions != 1)} ({tally})"
+
+
+def _line(row: Comparison) -> str:
+    figures = pairs(row, slowdown_percent="+.1f", share_of_tolerance=".3g")
+    return " ".join([f"{row.name:<10}", *figures, verdict(row)])
+
+
+def compare_view(report: CompareReport) -> View:
+    rows, compared = report.results, report.compared
+    figures = {
+        "sweep": [figure("of tolerance", "share_of_tolerance", ".1%")],
+        "bench": [figure("slower by, %", "slowdown_percent", "+.1f")],
+    }
+    name = label("dtype" if compared == "sweep" else compared, "name")
+    columns = [name, VERDICT, *figures.get(compared, []), label("difference", "message")]
+    # Of a thousand checks, only those that changed or still fail are worth reading.
+    shown = [r for r in rows if compared != "check" or r.status not in ("same", "new") or r.message]
+    closing = [_side(*each) for each in zip("AB", report.sides, strict=True)] + [_summary(report)]
+    cases = [
+        TestCase(compared, row.name, "fail" if row.is_regression else "pass", verdict(row))
+        for row in rows
+    ]
+    tables, lines = [Table(columns, shown)], [*map(_line, shown)]
+    return View("compare", report, Comparison, tables, lines, "", closing, closing, cases=cases)
