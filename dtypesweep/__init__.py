@@ -16,10 +16,9 @@ from dtypesweep.errors import (
 from dtypesweep.version import __version__
 
 if TYPE_CHECKING:
+    from dtypesweep.api import Model, Mounted, build_model, mount, sweep
+    from dtypesweep.commands.sweep.records import Report, Row
     from dtypesweep.formats.codec import Encoded, decode, encode
-    from dtypesweep.jobs.mount import Model, Mounted, build_model, mount
-    from dtypesweep.jobs.records import Report, Row
-    from dtypesweep.jobs.sweep import sweep
 
 __all__ = [
     "BackendError",
@@ -43,9 +42,8 @@ __all__ = [
 # Imported on first use, so that `--help` and the compiler's workers load no NumPy.
 _HOMES = {
     "formats.codec": ("Encoded", "decode", "encode"),
-    "jobs.mount": ("Model", "Mounted", "build_model", "mount"),
-    "jobs.records": ("Report", "Row"),
-    "jobs.sweep": ("sweep",),
+    "api": ("Model", "Mounted", "build_model", "mount", "sweep"),
+    "commands.sweep.records": ("Report", "Row"),
 }
 
 

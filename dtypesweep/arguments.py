@@ -1,17 +1,29 @@
-"""Checks on the types of arguments, which a Python caller can get wrong."""
+"""How messages name an argument, and checks on the types that a Python caller can get wrong."""
 
 import numbers
 import os
+from contextvars import ContextVar
 
-from dtypesweep.errors import InputError, flag
+from dtypesweep.errors import InputError
+
+ON_COMMAND_LINE = ContextVar("ON_COMMAND_LINE", default=False)
+_FLAGS = {"overrides": "set"}
+
+
+def option(name: str, value: object = None) -> str:
+    """Spells an argument as its user does: `--max-kl 0.1` in a shell, `max_kl=0.1` in Python."""
+    if not ON_COMMAND_LINE.get():
+        return f"`{name}`" if value is None else f"`{name}={value!r}`"
+    flag = "--" + _FLAGS.get(name, name).replace("_", "-")
+    return flag if value is None else f"{flag} {value}"
 
 
 def _refuse(name: str, wanted: str, value: object) -> InputError:
-    return InputError(f"{flag(name)} must be {wanted}, not {repr(value)[:60]}")
+    return InputError(f"{option(name)} must be {wanted}, not {repr(value)[:60]}")
 
 
 def check_integer(name: str, value: object, least: int, most: int) -> None:
-    """None always passes, here and below."""
+    """Like every check here, this lets None pass."""
     if value is None:
         return
     if not isinstance(value, numbers.Integral):

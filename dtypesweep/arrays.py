@@ -23,7 +23,7 @@ def as_array(values: ArrayLike, name: str) -> Array:
 
 
 def mix(words: Array) -> Array:
-    """SplitMix64's finaliser, in place. kernels/hash.h has the same function."""
+    """Applies SplitMix64's finaliser in place. kernels/common/hash.h has the same function."""
     words ^= words >> np.uint64(30)
     words *= np.uint64(0xBF58476D1CE4E5B9)
     words ^= words >> np.uint64(27)
@@ -33,7 +33,7 @@ def mix(words: Array) -> Array:
 
 
 def hash_words(words: Array, first: int = 0) -> int:
-    """The sum of mix(word + (position + 1) × step) modulo 2⁶⁴, so that parts can be added."""
+    """Gives the sum of mix(word + (position + 1) × step) modulo 2⁶⁴, so that parts can be added."""
     total = 0
     for start in range(0, len(words), _CACHED_WORDS):
         keyed = words[start : start + _CACHED_WORDS].astype(np.uint64)
@@ -44,7 +44,7 @@ def hash_words(words: Array, first: int = 0) -> int:
 
 
 def position_signs(count: int, vectors: int, first_bit: int = 0) -> Array:
-    """Fixed ±1 vectors, as columns: bits of the hash of a zero word at each position."""
+    """Gives fixed ±1 vectors, as columns: bits of the hash of a zero word at each position."""
     hashes = mix(np.arange(1, count + 1, dtype=np.uint64) * np.uint64(_POSITION_STEP))
     bits = np.arange(first_bit, first_bit + vectors, dtype=np.uint64)
     return 1.0 - 2.0 * (hashes[:, None] >> bits & np.uint64(1))

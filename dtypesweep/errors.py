@@ -43,11 +43,6 @@ def warn(message: str) -> None:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A clause that names the nearest choice, or nothing."""
+    """Gives a clause that names the nearest choice, or nothing."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)
     return f" (did you mean {nearest[0]}?)" if nearest else ""
-
-
-def flag(name: str) -> str:
-    """A keyword as the command line spells it."""
-    return "--" + name.replace("_", "-")

@@ -34,7 +34,7 @@ def row_blocks(rows: int, columns: int, elements: int = BLOCK_ELEMENTS) -> list[
 
 @functools.cache
 def _pool(process_id: int) -> ThreadPoolExecutor:
-    """Keyed by process, since a forked child inherits no threads."""
+    """Each process has its own, since a forked child inherits no threads."""
     return ThreadPoolExecutor(min(core_count(), _MOST_THREADS), _THREAD_NAME)
 
 

@@ -22,7 +22,7 @@ CHECKPOINTS = {
 }
 # One short window on the CPU.
 QUICK = ("--text", TEXT, "--max-tokens", 32, "--backend", "cpu")
-WITHOUT_CORES = "gfx906", "gfx1030"
+WITHOUT_MATRIX_CORES = "gfx906", "gfx1030"
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}
 
 
@@ -81,3 +81,10 @@ def edit_tensors(folder, change):
     tensors = load_file(folder / "model.safetensors")
     change(tensors)
     save_file(tensors, folder / "model.safetensors")
+
+
+def copy_product(folder):
+    """A process that is started in `folder` runs this copy."""
+    for part in "dtypesweep", "kernels":
+        shutil.copytree(ROOT / part, folder / part)
+    return folder

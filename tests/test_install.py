@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +22,10 @@ def run(*command, **options):
     done = subprocess.run(command, capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def files_under(folder):
+    return {path.relative_to(folder) for path in folder.rglob("*")}
 
 
 @pytest.mark.parametrize("route", ["wheel from sdist", "git"])
@@ -45,4 +50,4 @@ def test_an_installed_copy(tmp_path, route):
     folder, program = run(sys.executable, "-c", PRINT_KERNELS, **outside).split("\n", 1)
     assert folder == str(site / "dtypesweep" / "_kernels")
     assert "float softplus(" in program
-    assert sorted(os.listdir(folder)) == sorted(os.listdir(ROOT / "kernels"))
+    assert files_under(Path(folder)) == files_under(ROOT / "kernels")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dtypesweep import build_model, mount
-from dtypesweep.weights.load import load_master
+from dtypesweep.checkpoints.load import load_master
 
 pytestmark = pytest.mark.transformers
 

@@ -4,10 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import NotRequired, Self, TypedDict
 
 from dtypesweep.arrays import Array
-from dtypesweep.backends.operators import M, Operators, Rotary, T
+from dtypesweep.backends.operators import GenericOperators, M, Matrix, Rotary, T, Tensor
+from dtypesweep.backends.shapes import Shape
 from dtypesweep.errors import BackendError
 from dtypesweep.formats.codec import Encoded, MatrixSource
 from dtypesweep.formats.digest import MatrixHash
@@ -16,20 +17,24 @@ from dtypesweep.formats.storage import Storage
 Work = Callable[[], object]
 
 
-@dataclass(frozen=True)
-class Product:
-    """A linear that is about to be run, or with no tokens, an embedding."""
+class DeviceFacts(TypedDict):
+    """A device as reports describe it."""
 
-    storage: Storage
-    tokens: int
-    rows: int
-    columns: int
+    name: str
+    target: str
+    # Only a CPU has this.
+    cores: NotRequired[int]
+    # Only a GPU has these.
+    index: NotRequired[int]
+    wave: NotRequired[int]
+    integrated: NotRequired[bool]
+    memory_bytes: NotRequired[int]
 
 
 @dataclass(frozen=True)
 class Identity:
     backend: str
-    device: dict[str, Any]
+    device: DeviceFacts
     versions: dict[str, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     # A warning only for work that is recorded and replayed.
@@ -49,11 +54,10 @@ class Recording(ABC):
         """Replays once, timed by the device. Zero where the device keeps no time."""
 
 
-class Backend(Operators[T, M]):
+class GenericBackend(GenericOperators[T, M]):
     identity: Identity
-    # The families of linear kernels that this device can run, and the one in use.
-    kernel_choices: tuple[str, ...] = ("portable",)
-    kernels = "portable"
+    # The sets of linear kernels that this device can run.
+    kernel_sets: tuple[str, ...] = ("portable",)
     # How much to do at once: tokens through a layer, and logits.
     piece_tokens: int
     logit_elements: int
@@ -62,17 +66,26 @@ class Backend(Operators[T, M]):
     # False where `pack` is the host's encoder, which then has nothing to be compared with.
     has_own_encoder = True
 
+    @property
+    def kernels(self) -> str:
+        """Names the set of linear kernels in use."""
+        return "portable"
+
+    def with_kernels(self, kernels: str) -> Self:
+        """Gives the same device and memory, with another of `kernel_sets`."""
+        return self
+
     @abstractmethod
     def scope(self) -> AbstractContextManager[object]:
         """Frees, as it ends, every tensor, matrix and recording made within it."""
 
     @abstractmethod
     def upload(self, array: Array) -> T:
-        """From float32 or int32. A vector becomes one row."""
+        """The array is float32 or int32, and a vector becomes one row."""
 
     @abstractmethod
     def read(self, tensor: T) -> Array:
-        """A copy on the host."""
+        """Makes a copy on the host."""
 
     @abstractmethod
     def copy(self, source: T, out: T) -> None: ...
@@ -96,10 +109,10 @@ class Backend(Operators[T, M]):
 
     @abstractmethod
     def reader(self, size: int) -> Work:
-        """Work that only reads a new buffer of `size` bytes, a multiple of 16 KiB."""
+        """Makes work that only reads a new buffer of `size` bytes, a multiple of 16 KiB."""
 
-    def expect(self, products: Iterable[Product]) -> None:
-        """A chance to compile ahead."""
+    def expect(self, shapes: Iterable[Shape]) -> None:
+        """Starts compiling. What is not announced here compiles when it is first needed."""
 
     def trim(self) -> None:
         """Gives back memory that is held for reuse."""
@@ -116,4 +129,4 @@ class Backend(Operators[T, M]):
             self.close()
 
 
-AnyBackend = Backend[Any, Any]
+Backend = GenericBackend[Tensor, Matrix]

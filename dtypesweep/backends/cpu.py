@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from dtypesweep.arrays import Array, position_signs
-from dtypesweep.backends.base import Backend, Identity, Recording, Work
+from dtypesweep.backends.base import DeviceFacts, GenericBackend, Identity, Recording, Work
 from dtypesweep.backends.operators import PROBES, SCORE, Rotary, Scan, ScanSizes
 from dtypesweep.formats.codec import Encoded, Encoder, MatrixSource, decode_rows, matrix_shape
 from dtypesweep.formats.digest import MatrixHash, hash_matrix
@@ -38,7 +38,7 @@ def _silu(x: Array) -> Array:
 
 
 def _log_mass(logits: Array) -> tuple[Array, Array]:
-    """Each row's log-sum-exp, and its probabilities."""
+    """Gives each row's log-sum-exp, and its probabilities."""
     peak = logits.max(1, keepdims=True)
     weights = np.exp(logits - peak)
     mass = weights.sum(1, keepdims=True)
@@ -59,14 +59,18 @@ class _Call(Recording):
         return time.perf_counter() - start
 
 
-class CpuBackend(Backend[Array, Encoded]):
+class CpuBackend(GenericBackend[Array, Encoded]):
     piece_tokens = 2048
     logit_elements = 1 << 24
     flush_bytes = 1 << 28
     has_own_encoder = False
 
     def __init__(self) -> None:
-        device = {"name": _processor_name(), "target": platform.machine(), "cores": core_count()}
+        device: DeviceFacts = {
+            "name": _processor_name(),
+            "target": platform.machine(),
+            "cores": core_count(),
+        }
         self.identity = Identity("cpu", device)
 
     def scope(self) -> AbstractContextManager[object]:
@@ -171,12 +175,12 @@ class CpuBackend(Backend[Array, Encoded]):
         states = states.swapaxes(2, 3).copy()
         y = np.empty_like(drive)
 
-        def recur(some: slice) -> None:
-            h = states[some]
+        def recur(sequences: slice) -> None:
+            h = states[sequences]
             for time_step in range(size.length):
-                h *= np.exp(delta[some, time_step] * rates)
-                h += b[some, time_step] * drive[some, time_step]
-                y[some, time_step] = c[some, time_step] @ h
+                h *= np.exp(delta[sequences, time_step] * rates)
+                h += b[sequences, time_step] * drive[sequences, time_step]
+                y[sequences, time_step] = c[sequences, time_step] @ h
 
         thread_map(recur, spans(size.sequences, max(1, BLOCK_ELEMENTS // 4 // states[0].size)))
         scan.state[:] = states.swapaxes(2, 3).reshape(scan.state.shape)

@@ -1,25 +1,44 @@
 """The operators that models are written over.
 
-A tensor is a float32 matrix in a backend's memory, one row a token; the rows of a batch go sequence
-after sequence. It has a `shape`, and two slices give a view. Operators write into `out`.
+A tensor has one row a token, and the rows of a batch go sequence after sequence. Operators write
+into `out`.
 """
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass, fields
+from typing import Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
 from dtypesweep.arrays import Array
 
-T = TypeVar("T")  # a backend's tensor
-M = TypeVar("M")  # a backend's packed matrix
+
+class Tensor(Protocol):
+    """A float32 matrix in a backend's memory. Two slices give a view of it."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, index: tuple[slice, slice], /) -> Self: ...
+
+
+class Matrix(Protocol):
+    """Packed weights in a backend's memory, which only that backend can look into."""
+
+    @property
+    def dtype(self) -> str: ...
+
+
+# One backend's own types. Code that runs on any backend uses the protocols instead.
+T = TypeVar("T", bound=Tensor)
+M = TypeVar("M", bound=Matrix)
+Converted = TypeVar("Converted", bound=Tensor)
 
 ALL = slice(None)
 PROBES = 4
-# What `score` leaves for each token. kernels/score.hip has the same fields.
+# What `score` leaves for each token. kernels/operators/score.hip has the same fields.
 SCORE = np.dtype(
     [(name, "<f8") for name in ("sum", "squares", "error_squares", "master_squares")]
     + [(name, "<f8") for name in ("nll", "kl", "agrees")]
@@ -46,8 +65,9 @@ class Scan(Generic[T]):
         named = {field.name: getattr(self, field.name) for field in fields(self)}
         return {k: v for k, v in named.items() if v is not None and k != "delta_limit"}
 
-    def map(self, convert: Callable[[T], Any]) -> "Scan[Any]":
-        return replace(self, **{name: convert(tensor) for name, tensor in self.tensors().items()})
+    def map(self, convert: Callable[[T], Converted]) -> "Scan[Converted]":
+        converted = {name: convert(tensor) for name, tensor in self.tensors().items()}
+        return Scan(**converted, delta_limit=self.delta_limit)
 
 
 @dataclass(frozen=True)
@@ -60,7 +80,7 @@ class ScanSizes:
     states: int
 
     @classmethod
-    def of(cls, scan: Scan[Any]) -> "ScanSizes":
+    def of(cls, scan: Scan[T]) -> "ScanSizes":
         (tokens, channels), (state_rows, states) = scan.u.shape, scan.state.shape
         sequences = state_rows // channels
         heads, groups = scan.delta.shape[1], scan.b.shape[1] // states
@@ -78,17 +98,17 @@ class Rotary:
     base: float = 10000.0
 
 
-class Operators(ABC, Generic[T, M]):
+class GenericOperators(ABC, Generic[T, M]):
     @abstractmethod
     def empty(self, rows: int, columns: int) -> T:
-        """A tensor that lives until the enclosing scope ends."""
+        """The tensor lives until the enclosing scope ends."""
 
     @abstractmethod
     def zero(self, tensor: T) -> None: ...
 
     @abstractmethod
     def embed(self, matrix: M, ids: T, out: T) -> None:
-        """The rows that `ids`, an uploaded int32 column, name."""
+        """Decodes the rows that `ids`, an uploaded int32 column, name."""
 
     @abstractmethod
     def rmsnorm(
@@ -110,7 +130,7 @@ class Operators(ABC, Generic[T, M]):
 
     @abstractmethod
     def conv(self, x: T, weight: T, bias: T | None, state: T, out: T, sequences: int) -> None:
-        """Causal, depthwise, then SiLU. `state` is each sequence's last `taps - 1` inputs."""
+        """Convolves each channel causally, then takes SiLU. `state` is the inputs before."""
 
     @abstractmethod
     def scan(self, scan: Scan[T], out: T) -> None:
@@ -118,4 +138,7 @@ class Operators(ABC, Generic[T, M]):
 
     @abstractmethod
     def score(self, logits: T, master: T, targets: T) -> Array:
-        """One SCORE record a row, on the host."""
+        """Returns one SCORE record a row, on the host."""
+
+
+Operators = GenericOperators[Tensor, Matrix]

@@ -1,1 +1,1 @@
-"""Options, output and exit codes. Jobs are imported when they run, so that help is quick."""
+"""Options, output and exit codes. A command is imported when it runs, so that help is quick."""

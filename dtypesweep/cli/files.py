@@ -29,12 +29,12 @@ def same_file(first: Path | int, second: Path | int) -> bool:
 
 
 def _own_descriptor(path: Path) -> int | None:
-    """Standard output or error, if that is where the path leads."""
+    """Gives standard output or error, if that is where the path leads."""
     return next((descriptor for descriptor in (1, 2) if same_file(path, descriptor)), None)
 
 
 def is_stream(path: Path) -> bool:
-    """A pipe, a device, or a file that the shell has opened for us. None may be replaced."""
+    """Finds pipes, devices and files that the shell has opened. None may be replaced."""
     is_descriptor = path.parent.resolve() == Path("/dev/fd").resolve()
     is_special = path.exists() and not path.is_file() and not path.is_dir()
     return is_descriptor or is_special or _own_descriptor(path) is not None

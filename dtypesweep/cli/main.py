@@ -7,10 +7,16 @@ from typing import Any, NoReturn
 
 import click
 
-from dtypesweep.backends.gpu.rocm_install import preload_cpp_runtime
+from dtypesweep.arguments import ON_COMMAND_LINE
+from dtypesweep.backends.vendors import prepare_process
 from dtypesweep.cli import options, streams
-from dtypesweep.cli.analysis import bench, compare, list_dtypes, sensitivity
-from dtypesweep.cli.devices import check, compile_kernels, doctor
+from dtypesweep.cli.bench import bench
+from dtypesweep.cli.check import check
+from dtypesweep.cli.compare import compare
+from dtypesweep.cli.compile import compile_kernels
+from dtypesweep.cli.doctor import doctor
+from dtypesweep.cli.list_dtypes import list_dtypes
+from dtypesweep.cli.sensitivity import sensitivity
 from dtypesweep.errors import DtypesweepError, DtypesweepWarning, InputError, NoGpu, suggest
 from dtypesweep.version import __version__
 
@@ -60,27 +66,32 @@ def cli(context: click.Context, /, **chosen: Any) -> None:
         options.refuse(f"before `{context.invoked_subcommand}`: put options after it", *chosen)
         return
     from dtypesweep.cli.reporter import Reporter
+    from dtypesweep.commands.sweep.budget import Budget, parse_size
+    from dtypesweep.commands.sweep.command import check_budget, run_sweep
+    from dtypesweep.commands.sweep.dry_run import dry_run
     from dtypesweep.formats.registry import select_dtypes
-    from dtypesweep.jobs.decide import Budget, parse_size
-    from dtypesweep.jobs.sweep import check_budget, dry_run, run_sweep
-    from dtypesweep.jobs.workload import Request
+    from dtypesweep.measure.workload import WorkloadRequest
     from dtypesweep.report.sweep_view import row_line, sizes_view, sweep_view
 
     dtypes, reporter = select_dtypes(chosen["dtypes"]), Reporter(chosen)
     if chosen["dry_run"]:
         options.refuse("to --dry-run", *options.INPUT, *options.PLACE, *_BUDGET, "verify", "plot")
-    request = Request(**{name: chosen[name] for name in _REQUEST})
+    request = WorkloadRequest(**{name: chosen[name] for name in _REQUEST})
     if chosen["dry_run"]:
         recipe = request.recipe(headers_only=True)
         reporter.protect(recipe.master.files)
         reporter.finish(sizes_view(dry_run(dtypes, recipe)))
-    choice, verify, on_row = reporter.choice(), chosen["verify"], reporter.on_row(row_line)
+    backend_request, verify, on_row = (
+        reporter.backend_request(),
+        chosen["verify"],
+        reporter.on_row(row_line),
+    )
     max_size = None if chosen["max_size"] is None else parse_size(chosen["max_size"])
     budget = Budget(chosen["max_kl"], chosen["max_ppl_increase"], max_size)
     check_budget(budget, request, verify)
     workload = request.load()
     reporter.protect(workload.files)
-    job = partial(run_sweep, workload, dtypes, choice, verify, budget, on_row)
+    job = partial(run_sweep, workload, dtypes, backend_request, verify, budget, on_row)
     report = reporter.run(job, len(dtypes))
     none_fits = bool(report.budget and report.results and report.recommended is None)
     reporter.finish(sweep_view(report), ok=not none_fits)
@@ -102,8 +113,9 @@ def _fail(code: int, message: object) -> NoReturn:
 
 def main(arguments: list[str] | None = None) -> None:
     streams.prepare()
+    outside = ON_COMMAND_LINE.set(True)
     try:
-        preload_cpp_runtime()
+        prepare_process()
         with warnings.catch_warnings(action="once", category=DtypesweepWarning):
             warnings.showwarning = _show_warning
             cli.main(arguments, "dtypesweep", standalone_mode=False)
@@ -120,3 +132,5 @@ def main(arguments: list[str] | None = None) -> None:
         _fail(1, error)
     except MemoryError as error:
         _fail(1, f"out of host memory: {error}")
+    finally:
+        ON_COMMAND_LINE.reset(outside)

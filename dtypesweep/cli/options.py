@@ -8,6 +8,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from dtypesweep.backends.vendors import BACKENDS, KERNEL_SETS
 from dtypesweep.errors import InputError, warn
 
 Decorator = Callable[[Any], Any]
@@ -47,7 +48,7 @@ def percent(text: str) -> float:
 
 
 def given(*names: str) -> list[str]:
-    """Those of the parameters that the user set, as flags."""
+    """Lists the flags of those parameters that the user set."""
     context = click.get_current_context()
     return [
         parameter.opts[0]
@@ -62,7 +63,9 @@ def refuse(circumstance: str, *names: str) -> None:
         raise InputError(f"{flags[0]} cannot apply {circumstance}")
 
 
-def _overrides(_: click.Context, __: click.Parameter, entries: tuple[str, ...]) -> Any:
+def _overrides(
+    _: click.Context, __: click.Parameter, entries: tuple[str, ...]
+) -> list[tuple[str, str]]:
     pairs = [entry.rpartition("=") for entry in entries]
     for entry, (pattern, _equals, _dtype) in zip(entries, pairs, strict=True):
         if not pattern.strip():
@@ -102,7 +105,7 @@ def _place(device_type: Callable[[str], object], metavar: str) -> Decorator:
     return _all_of(
         click.option(
             "--backend",
-            type=choice("auto", "rocm", "cuda", "cpu"),
+            type=choice("auto", *BACKENDS),
             default="auto",
             help="auto takes the first that is available.",
         ),
@@ -111,7 +114,7 @@ def _place(device_type: Callable[[str], object], metavar: str) -> Decorator:
         ),
         click.option(
             "--kernels",
-            type=choice("portable", "matrix"),
+            type=choice(*KERNEL_SETS),
             help="Linear kernels.  [default: matrix on NVIDIA, portable on AMD]",
         ),
         require_gpu,

@@ -6,19 +6,23 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import combinations
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 import click
 
-from dtypesweep.backends.select import Choice, Skip
+from dtypesweep.backends.select import BackendRequest, Skip
 from dtypesweep.cli import files, streams
 from dtypesweep.cli.options import PLACE
+from dtypesweep.commands.outcome import Interrupted, Outcome
 from dtypesweep.errors import DtypesweepError, InputError, NoGpu, warn
-from dtypesweep.jobs.records import Interrupted, Outcome
 from dtypesweep.report import render
 from dtypesweep.report.junit import junit
 from dtypesweep.report.view import View, unfinished_view
 
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+Record = TypeVar("Record")
 Result = TypeVar("Result", bound=Outcome)
 
 _EXTENSIONS = {".json": "json", ".csv": "csv", ".md": "markdown", ".markdown": "markdown"}
@@ -38,7 +42,7 @@ class Reporter:
         self._style: str = options.get("style") or self._default_style(on_terminal)
         self._lines_shown = 0
         self._skip_line = ""
-        self._bar: Any = None
+        self._bar: Progress | None = None
         self._advance: Callable[[], None] = lambda: None
         if self._plot and self._plot.suffix.lower() not in (".png", ".svg"):
             raise InputError(f"--plot {self._plot}: the name must end in .png or .svg")
@@ -80,9 +84,9 @@ class Reporter:
     def _for_machines(self) -> bool:
         return self._style in ("json", "csv")
 
-    def choice(self) -> Choice:
+    def backend_request(self) -> BackendRequest:
         place = {name: self._options[name] for name in PLACE}
-        return Choice(**place, on_skip=self._on_skip)
+        return BackendRequest(**place, on_skip=self._on_skip)
 
     def _on_skip(self, skip: Skip) -> None:
         # With `auto` only the native backend's absence is news.
@@ -91,23 +95,27 @@ class Reporter:
             self._say(self._skip_line, to_stderr=self._for_machines)
 
     def _say(self, line: str, to_stderr: bool = False) -> None:
-        """With the progress bar out of the way."""
+        """Prints a line, with the progress bar out of the way."""
         if self._bar:
             self._bar.stop()
         (streams.write_error if to_stderr else streams.write_output)(f"{line}\n")
         if self._bar:
             self._bar.start()
 
-    def on_row(self, line: Callable[[Any], str] | None = None) -> Callable[[Any], None]:
+    def on_row(self, line: Callable[[Record], str] | None = None) -> Callable[[Record], None]:
         """Plain lines are printed as their rows finish."""
 
-        def finished(row: Any) -> None:
+        def finished(row: Record) -> None:
             if line and self._style == "plain" and self._output is None:
                 self._say(render.printable(line(row)))
                 self._lines_shown += 1
             self._advance()
 
         return finished
+
+    def advance(self) -> None:
+        """Moves the progress bar on by one."""
+        self._advance()
 
     @contextmanager
     def _progress(self, total: int | None) -> Iterator[None]:

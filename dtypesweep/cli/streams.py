@@ -28,7 +28,7 @@ def output_is_closed() -> bool:
 
 
 def _discard(descriptor: int) -> None:
-    """Or Python would complain again as it flushes at exit."""
+    """Without this, Python would complain again as it flushes at exit."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 

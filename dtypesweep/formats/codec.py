@@ -80,7 +80,7 @@ def matrix_shape(encoded: Encoded) -> tuple[int, int]:
 
 
 def _by_group(block: Array, width: int) -> list[tuple[slice, Array]]:
-    """The whole groups, then the short last one: which they are, and [rows, groups, width]."""
+    """Gives the whole groups, then a short last one, as their slice and [rows, groups, width]."""
     rows, columns = block.shape
     whole, left = divmod(columns, width)
     edge = whole * width
@@ -102,16 +102,16 @@ def _values(storage: Storage, codes: Array, scales: Array | None, offsets: Array
     parts = _by_group(codes, storage.group_width(codes.shape[1]))
     return _joined(
         [
-            storage.family.values(part, of_groups(scales, groups), of_groups(offsets, groups))
+            storage.element.values(part, of_groups(scales, groups), of_groups(offsets, groups))
             for groups, part in parts
         ]
     )
 
 
 def clipped_extremes(source: MatrixSource, storage: Storage) -> tuple[float, float]:
-    """The matrix's range once saturated, with a warning if that changes it."""
+    """Gives the matrix's range once saturated, with a warning if that changes it."""
     low, high = source.extremes
-    limit = storage.family.limit
+    limit = storage.element.limit
     if max(-low, high) > limit:
         message = f"{source.name}: weights beyond ±{limit:.6g} saturate in {storage.dtype.name}"
         warnings.warn(message, DtypesweepWarning, stacklevel=1)
@@ -131,20 +131,20 @@ class Encoder:
             self._whole = self._fitted_whole()
 
     def _read(self, rows: slice) -> Array:
-        block, limit = self._source.read(rows), self._storage.family.limit
+        block, limit = self._source.read(rows), self._storage.element.limit
         return np.clip(block, -limit, limit) if self._saturates else block
 
     def _fitted_whole(self) -> Range:
         """Searches on a sample, and keeps the outcome only if the whole matrix agrees."""
-        family, blocks = self._storage.family, row_blocks(*self._source.shape)
+        element, blocks = self._storage.element, row_blocks(*self._source.shape)
         stride = max(1, int(np.prod(self._source.shape)) // BLOCK_ELEMENTS) | 1
         sample = np.concatenate(thread_map(lambda r: self._read(r).flat[::stride], blocks))
-        fitted = least_squares_range(family, sample[None, None], *self._whole)
+        fitted = least_squares_range(element, sample[None, None], *self._whole)
 
         def gain(rows: slice) -> float:
             block = self._read(rows).reshape(1, 1, -1)
             before, after = (
-                squared_error(block, round_trip(family, block, *ends)).item()
+                squared_error(block, round_trip(element, block, *ends)).item()
                 for ends in (self._whole, fitted)
             )
             return float(before - after)
@@ -156,32 +156,32 @@ class Encoder:
             return self._whole
         low, high = groups.min(-1, keepdims=True) + 0.0, groups.max(-1, keepdims=True) + 0.0
         if self._storage.fit == "mse":
-            return least_squares_range(self._storage.family, groups, low, high)
+            return least_squares_range(self._storage.element, groups, low, high)
         return low, high
 
     def _quantise(self, rows: slice) -> tuple[Array, Array | None, Array | None]:
-        family, block = self._storage.family, self._read(rows)
+        element, block = self._storage.element, self._read(rows)
         parts = [part for _, part in _by_group(block, self._storage.group_width(block.shape[1]))]
         ranges = [self._range(part) for part in parts]
-        codes = _joined([family.codes(p, *ends) for p, ends in zip(parts, ranges, strict=True)])
+        codes = _joined([element.codes(p, *ends) for p, ends in zip(parts, ranges, strict=True)])
         low, high = (_joined(list(ends)) for ends in zip(*ranges, strict=True))
-        scales = family.scales(low, high) if family.scale_bytes else None
-        return codes, scales, low if family.has_offset else None
+        scales = element.scales(low, high) if element.scale_bytes else None
+        return codes, scales, low if element.has_offset else None
 
     def rounded(self, rows: slice) -> Array:
-        """What these rows decode to."""
+        """Gives what these rows decode to."""
         return _values(self._storage, *self._quantise(rows))
 
     def encode(self, part: slice = slice(None)) -> Encoded:
-        """All the rows, or some of them as a matrix of their own."""
+        """Encodes all the rows, or some of them as a matrix of their own."""
         first, stop, _ = part.indices(self._source.shape[0])
         rows, columns, storage = stop - first, self.columns, self._storage
-        bits, family = storage.dtype.bits, storage.family
+        bits, element = storage.dtype.bits, storage.element
         packed = np.empty(-(-rows * columns * bits // 8), np.uint8)
         scale_shape = storage.scale_shape(rows, columns)
-        scale_type = np.uint8 if family.scale_bytes == 1 else np.float32
-        scales = np.empty(scale_shape, scale_type) if family.scale_bytes else None
-        offsets = np.empty(scale_shape, np.float32) if family.has_offset else None
+        scale_type = np.uint8 if element.scale_bytes == 1 else np.float32
+        scales = np.empty(scale_shape, scale_type) if element.scale_bytes else None
+        offsets = np.empty(scale_shape, np.float32) if element.has_offset else None
 
         def encode_block(block: slice) -> None:
             codes, block_scales, block_offsets = self._quantise(
@@ -202,12 +202,12 @@ def _scale_rows(storage: Storage, scales: Array, rows: slice) -> Array:
 
 
 def codes_of(encoded: Encoded, rows: slice) -> Array:
-    family, columns = storage_of(encoded).family, matrix_shape(encoded)[1]
+    element, columns = storage_of(encoded).element, matrix_shape(encoded)[1]
     # Eight codes always end on a whole byte.
     lead = rows.start * columns % 8
-    stream = encoded.packed[(rows.start * columns - lead) * family.bits // 8 :]
+    stream = encoded.packed[(rows.start * columns - lead) * element.bits // 8 :]
     count = (rows.stop - rows.start) * columns
-    return unpack(stream, family.bits, lead + count, family.code_type)[lead:].reshape(-1, columns)
+    return unpack(stream, element.bits, lead + count, element.code_type)[lead:].reshape(-1, columns)
 
 
 def decode_rows(encoded: Encoded, rows: slice) -> Array:
@@ -237,7 +237,7 @@ def encode(array: ArrayLike, dtype: str, *, scale: str = "tensor", fit: str = "a
 
 
 def decode(encoded: Encoded) -> Array:
-    """The float32 values that the codes stand for, in the original shape."""
+    """Gives the float32 values that the codes stand for, in the original shape."""
     if not isinstance(encoded, Encoded):
         raise InputError(f"decode takes what encode returns, not a {type(encoded).__name__}")
     return decode_rows(encoded, slice(0, matrix_shape(encoded)[0])).reshape(encoded.shape)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from dtypesweep.arrays import Array
-from dtypesweep.formats.families import NARROW_BITS, SCALED_LIMIT, Family
+from dtypesweep.formats.elements import NARROW_BITS, SCALED_LIMIT, Element
 
 Range = tuple[Array, Array]
 
@@ -13,9 +13,9 @@ _STRETCHES = (2.0, 1.4, 1.2, 1.1, 0.98, 0.95, 0.9, *(0.84**step for step in rang
 _REFINEMENTS = 3
 
 
-def round_trip(family: Family, groups: Array, low: Array, high: Array) -> Array:
-    codes = family.codes(groups, low, high)
-    return family.values(codes, family.scales(low, high), low if family.has_offset else None)
+def round_trip(element: Element, groups: Array, low: Array, high: Array) -> Array:
+    codes = element.codes(groups, low, high)
+    return element.values(codes, element.scales(low, high), low if element.has_offset else None)
 
 
 def squared_error(groups: Array, values: Array) -> Array:
@@ -24,10 +24,10 @@ def squared_error(groups: Array, values: Array) -> Array:
     return error[..., None]
 
 
-def _regressed(family: Family, groups: Array, low: Array, high: Array) -> Range:
-    """The least-squares range for the codes that the present range gives."""
-    values = round_trip(family, groups, low, high).astype(np.float64)
-    value_centre, weight_centre = _centre(family, values), _centre(family, groups)
+def _regressed(element: Element, groups: Array, low: Array, high: Array) -> Range:
+    """Gives the least-squares range for the codes that the present range gives."""
+    values = round_trip(element, groups, low, high).astype(np.float64)
+    value_centre, weight_centre = _centre(element, values), _centre(element, groups)
     values -= value_centre
     energy = (values * values).sum(-1, keepdims=True)
     slope = (values * groups).sum(-1, keepdims=True) / np.where(energy == 0, 1, energy)
@@ -38,33 +38,33 @@ def _regressed(family: Family, groups: Array, low: Array, high: Array) -> Range:
     )
 
 
-def _centre(family: Family, groups: Array) -> Array:
-    if not family.has_offset:
+def _centre(element: Element, groups: Array) -> Array:
+    if not element.has_offset:
         return np.zeros(1)
     mean: Array = groups.mean(-1, keepdims=True, dtype=np.float64)
     return mean
 
 
-def least_squares_range(family: Family, groups: Array, low: Array, high: Array) -> Range:
+def least_squares_range(element: Element, groups: Array, low: Array, high: Array) -> Range:
     """Searches along the last axis from the extremes, which stay unless something beats them."""
-    if family.bits > NARROW_BITS:
+    if element.bits > NARROW_BITS:
         return low, high
     best = low, high
-    least = squared_error(groups, round_trip(family, groups, low, high))
+    least = squared_error(groups, round_trip(element, groups, low, high))
 
     def consider(candidate: Range) -> None:
         nonlocal best, least
         new_low, new_high = (
             np.clip(end, -SCALED_LIMIT, SCALED_LIMIT).astype(np.float32) for end in candidate
         )
-        error = squared_error(groups, round_trip(family, groups, new_low, new_high))
+        error = squared_error(groups, round_trip(element, groups, new_low, new_high))
         better = error < least
         least = np.where(better, error, least)
         best = np.where(better, new_low, best[0]), np.where(better, new_high, best[1])
 
-    centre = _centre(family, groups)
+    centre = _centre(element, groups)
     for stretch in _STRETCHES:
         consider(((low - centre) * stretch + centre, (high - centre) * stretch + centre))
     for _ in range(_REFINEMENTS):
-        consider(_regressed(family, groups, *best))
+        consider(_regressed(element, groups, *best))
     return best

@@ -6,11 +6,11 @@ import numpy as np
 
 from dtypesweep.arrays import Array
 
-_CODES_A_WORD = 8
+_CODES_PER_WORD = 8
 
 
 def _merges(bits: int) -> list[tuple[np.uint64, np.uint64, np.uint64]]:
-    """Three steps that join neighbouring fields: masks of the two halves, and the gap between."""
+    """Gives three steps that join neighbouring fields, as masks of both and the gap between."""
     steps = []
     for joined in (1, 2, 4):
         lower = sum(((1 << bits * joined) - 1) << start for start in range(0, 64, 16 * joined))
@@ -26,9 +26,12 @@ def _padded(array: Array, multiple: int) -> Array:
 
 def pack(codes: Array, bits: int) -> Array:
     flat = np.ascontiguousarray(codes).reshape(-1)
-    if bits >= 8:
+    if bits % 8 == 0:
         return flat.view(np.uint8)
-    words = _padded(flat, _CODES_A_WORD).view("<u8")
+    if bits > 8:
+        each_bit = np.unpackbits(flat.view(np.uint8), bitorder="little").reshape(-1, 16)
+        return np.packbits(each_bit[:, :bits], bitorder="little")
+    words = _padded(flat, _CODES_PER_WORD).view("<u8")
     for lower, upper, gap in _merges(bits):
         words = (words & lower) | ((words >> gap) & upper)
     stream = np.ndarray(len(words), f"V{bits}", words.data, strides=(8,)).copy()
@@ -36,9 +39,12 @@ def pack(codes: Array, bits: int) -> Array:
 
 
 def unpack(stream: Array, bits: int, count: int, code_type: np.dtype[Any]) -> Array:
-    if bits >= 8:
+    if bits % 8 == 0:
         return stream[: count * bits // 8].view(code_type)
-    word_count = -(-count // _CODES_A_WORD)
+    if bits > 8:
+        each_bit = np.unpackbits(stream, count=count * bits, bitorder="little").reshape(-1, bits)
+        return np.packbits(each_bit, axis=1, bitorder="little").view(code_type)[:, 0]
+    word_count = -(-count // _CODES_PER_WORD)
     # Overlapping 8-byte reads; the masks drop what belongs to the next word.
     source = np.zeros(word_count * bits + 8, np.uint8)
     used = -(-count * bits // 8)

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from dtypesweep.errors import InputError, suggest
-from dtypesweep.formats.families import (
+from dtypesweep.formats.elements import (
     Bfloat16,
     Binary,
-    Family,
+    Element,
     Microscaled,
     Minifloat,
     NormalFloat4,
@@ -21,16 +21,17 @@ from dtypesweep.formats.families import (
 @dataclass(frozen=True)
 class DType:
     name: str
-    family: Family
+    element: Element
     aliases: tuple[str, ...] = ()
 
     @property
     def bits(self) -> int:
-        return self.family.bits
+        return self.element.bits
 
     @property
     def extended(self) -> bool:
-        return self in EXTENDED
+        """Says whether it is outside the 34."""
+        return self not in STANDARD
 
 
 STANDARD = (
@@ -79,8 +80,12 @@ EXTENDED = (
     DType("mxfp4", Microscaled(2, 1, 1)),
 )
 
-_BY_NAME = {name: dtype for dtype in STANDARD + EXTENDED for name in (dtype.name, *dtype.aliases)}
-_SETS = {"all": STANDARD, "extended": EXTENDED}
+# `all` and `extended` never change, so a new dtype goes here, and is chosen by its name.
+BY_NAME_ONLY: tuple[DType, ...] = ()
+
+DTYPES = STANDARD + EXTENDED + BY_NAME_ONLY
+SETS = {"all": STANDARD, "extended": EXTENDED}
+_BY_NAME = {name: dtype for dtype in DTYPES for name in (dtype.name, *dtype.aliases)}
 
 
 def find_dtype(name: str) -> DType:
@@ -96,14 +101,19 @@ def find_dtype(name: str) -> DType:
     return _BY_NAME[key]
 
 
+def set_of(name: str) -> str | None:
+    """Names the set that a dtype is in, if any."""
+    return next((key for key, members in SETS.items() if _BY_NAME.get(name) in members), None)
+
+
 def select_dtypes(names: str | Iterable[str]) -> list[DType]:
-    """Names, aliases, `all` and `extended`, with commas or not; each dtype once, as ordered."""
+    """Takes names, aliases and sets, with commas or not. Gives each dtype once, in order."""
     chosen: list[DType] = []
     for entry in names if isinstance(names, Iterable) and not isinstance(names, str) else [names]:
         if not isinstance(entry, str):
             find_dtype(entry)
         for name in entry.split(","):
-            chosen += _SETS.get(name.strip().lower()) or [find_dtype(name)]
+            chosen += SETS.get(name.strip().lower()) or [find_dtype(name)]
     if not chosen:
         raise InputError("no dtype was named")
     return list(dict.fromkeys(chosen))

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from dtypesweep.errors import InputError
-from dtypesweep.formats.families import Family
+from dtypesweep.formats.elements import Element
 from dtypesweep.formats.registry import DType, find_dtype
 
 FITS = ("absmax", "mse")
@@ -13,7 +13,7 @@ _LARGEST_GROUP = 1 << 24
 
 
 def parse_scale(text: str) -> str:
-    """The canonical spelling of `tensor`, `channel` or `group:N`."""
+    """Gives the canonical spelling of `tensor`, `channel` or `group:N`."""
     scale = str(text).strip().lower()
     if scale in ("tensor", "channel"):
         return scale
@@ -47,14 +47,14 @@ class Storage:
         dtype = dtype if isinstance(dtype, DType) else find_dtype(dtype)
         scale = parse_scale(scale)
         check_fit(fit)
-        if not dtype.family.scale_bytes:
+        if not dtype.element.scale_bytes:
             return cls(dtype, None, "absmax")
-        block = dtype.family.block
+        block = dtype.element.block
         return cls(dtype, f"group:{block}" if block else scale, fit)
 
     @property
-    def family(self) -> Family:
-        return self.dtype.family
+    def element(self) -> Element:
+        return self.dtype.element
 
     @property
     def group(self) -> int | None:
@@ -74,7 +74,7 @@ class Storage:
 
     def nbytes(self, rows: int, columns: int) -> int:
         scale_rows, groups = self.scale_shape(rows, columns)
-        per_group = self.family.scale_bytes + 4 * self.family.has_offset
+        per_group = self.element.scale_bytes + 4 * self.element.has_offset
         return -(-rows * columns * self.dtype.bits // 8) + scale_rows * groups * per_group
 
 

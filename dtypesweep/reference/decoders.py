@@ -44,7 +44,7 @@ class StoredBytes:
 
 
 def _codes(packed: Array, bits: int, count: int) -> Array:
-    """Unsigned integers of `bits` bits each, the first in the lowest bits of the first byte."""
+    """Reads unsigned integers of `bits` bits each, starting from the first byte's lowest bit."""
     if bits in (8, 16, 32, 64):
         return packed.view(f"<u{bits // 8}")
     stream = np.unpackbits(packed, count=count * bits, bitorder="little")
@@ -55,7 +55,7 @@ def _codes(packed: Array, bits: int, count: int) -> Array:
 
 
 def _levels(name: str, packed: Array, count: int) -> Array | None:
-    """What the codes stand for before they are scaled, or None for a name that is not known."""
+    """Gives what the codes stand for before they are scaled, or None for an unknown name."""
     if name in _TABLES:
         table = np.array(_TABLES[name], np.float32)
         return table.take(_codes(packed, (len(table) - 1).bit_length(), count))

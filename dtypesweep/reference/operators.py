@@ -20,7 +20,7 @@ def wide(array: Array) -> Array:
 
 
 def relative_error(actual: Array, expected: Array) -> float:
-    """Absolute against zeros; infinite when anything is not finite, so that it never passes."""
+    """The error is absolute against zeros, and infinite for a NaN, so that none passes."""
     with np.errstate(all="ignore"):
         size = np.linalg.norm(wide(expected))
         error = float(np.linalg.norm(wide(actual) - expected) / (size or 1))

@@ -1,11 +1,12 @@
-"""`check`."""
+"""How `check` looks."""
 
 from collections import Counter
 
+from dtypesweep.commands.check.records import CheckedDevice, CheckReport, CheckRow
 from dtypesweep.formats.registry import EXTENDED
-from dtypesweep.jobs.check.records import CheckedDevice, CheckReport, CheckRow
 from dtypesweep.report.view import (
     VERDICT,
+    Column,
     Table,
     TestCase,
     View,
@@ -65,17 +66,21 @@ def _test_cases(report: CheckReport, name_devices: bool) -> list[TestCase]:
 
 def _properties(report: CheckReport, name_devices: bool) -> dict[str, object]:
     if not name_devices:
-        return (report.device or {}) | {"gpus_left_out": report.gpus_left_out}
+        return {**(report.device or {}), "gpus_left_out": report.gpus_left_out}
     return {
         f"{device.label}.{name}": value
         for device in report.devices
-        for name, value in ((device.device or {}) | device.versions).items()
+        for name, value in {**(device.device or {}), **device.versions}.items()
     }
 
 
 def check_view(report: CheckReport, name_devices: bool) -> View:
     rows = report.results
-    columns = [VERDICT, *[label("device", "device")] * name_devices, label("check", "name")]
+    columns: list[Column[CheckRow]] = [
+        VERDICT,
+        *[label("device", "device")] * name_devices,
+        label("check", "name"),
+    ]
     closing = _summary(report, name_devices) if report.backend else []
     closing += ([f"FAIL: {report.failure}"] if report.failure else []) + ending(report)
     failures = [check_line(row, name_devices) for row in rows if row.status in ("fail", "error")]
@@ -83,7 +88,7 @@ def check_view(report: CheckReport, name_devices: bool) -> View:
         "check",
         report,
         CheckRow,
-        [Table([*columns, figure("error", "error", ".1e")], rows)],
+        [Table.of([*columns, figure("error", "error", ".1e")], rows)],
         [check_line(row, name_devices) for row in rows],
         notes=failures + closing,
         closing=closing,

@@ -1,15 +1,25 @@
-"""`compare`."""
+"""How `compare` looks."""
 
 from collections import Counter
-from typing import Any
 
-from dtypesweep.jobs.compare.records import CompareReport, Comparison
-from dtypesweep.report.view import VERDICT, Table, TestCase, View, figure, label, pairs, verdict
+from dtypesweep.commands.compare.records import CompareReport, Comparison
+from dtypesweep.files import Json
+from dtypesweep.report.view import (
+    VERDICT,
+    Column,
+    Table,
+    TestCase,
+    View,
+    figure,
+    label,
+    pairs,
+    verdict,
+)
 
 
-def _side(letter: str, side: dict[str, Any]) -> str:
-    device: dict[str, Any] = side["device"] if isinstance(side["device"], dict) else {}
-    versions: dict[str, Any] = side["versions"] if isinstance(side["versions"], dict) else {}
+def _side(letter: str, side: Json) -> str:
+    device: Json = side["device"] if isinstance(side["device"], dict) else {}
+    versions: Json = side["versions"] if isinstance(side["versions"], dict) else {}
     listed = ", ".join(f"{name} {version}" for name, version in versions.items())
     return f"{letter}: {side['backend']}, {device.get('name')} ({listed})"
 
@@ -35,7 +45,12 @@ def compare_view(report: CompareReport) -> View:
         "bench": [figure("slower by, %", "slowdown_percent", "+.1f")],
     }
     name = label("dtype" if compared == "sweep" else compared, "name")
-    columns = [name, VERDICT, *figures.get(compared, []), label("difference", "message")]
+    columns: list[Column[Comparison]] = [
+        name,
+        VERDICT,
+        *figures.get(compared, []),
+        label("difference", "message"),
+    ]
     # Of a thousand checks, only those that changed or still fail are worth reading.
     shown = [r for r in rows if compared != "check" or r.status not in ("same", "new") or r.message]
     closing = [_side(*each) for each in zip("AB", report.sides, strict=True)] + [_summary(report)]
@@ -43,5 +58,5 @@ def compare_view(report: CompareReport) -> View:
         TestCase(compared, row.name, "fail" if row.is_regression else "pass", verdict(row))
         for row in rows
     ]
-    tables, lines = [Table(columns, shown)], [*map(_line, shown)]
+    tables, lines = [Table.of(columns, shown)], [*map(_line, shown)]
     return View("compare", report, Comparison, tables, lines, "", closing, closing, cases=cases)

@@ -10,11 +10,13 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from dtypesweep.jobs.bench import BenchReport
-from dtypesweep.jobs.records import Outcome, Report, Row
-from dtypesweep.jobs.sensitivity import ALL_MATRICES, SensitivityReport
-from dtypesweep.report.analysis_views import bench_title, sensitivity_title
+from dtypesweep.commands.bench.command import BenchReport, BenchRow
+from dtypesweep.commands.outcome import Judged, Outcome
+from dtypesweep.commands.sensitivity import ALL_MATRICES, SensitivityReport
+from dtypesweep.commands.sweep.records import Report, Row
+from dtypesweep.report.bench_view import bench_title
 from dtypesweep.report.render import printable
+from dtypesweep.report.sensitivity_view import sensitivity_title
 from dtypesweep.report.sweep_view import describe_settings
 from dtypesweep.report.view import size
 
@@ -49,16 +51,16 @@ def _log_axis(axes: Axes, which: str, base: int = 10) -> None:
     axis.set_minor_formatter("")
 
 
-def _usable(row: Any, value: float | None) -> bool:
+def _usable(row: Judged, value: float | None) -> bool:
     return row.status in ("pass", "unverified") and value is not None and math.isfinite(value)
 
 
-def _named(row: Any) -> str:
-    return f"{row.dtype} (extended)" if row.extended else str(row.dtype)
+def _named(row: Row | BenchRow) -> str:
+    return f"{row.dtype} (extended)" if row.extended else row.dtype
 
 
 def _apart(heights: Sequence[float], gap: float) -> list[float]:
-    """Falling heights within 0 to 1, moved as little as keeps them `gap` apart."""
+    """Gives falling heights within 0 to 1, moved as little as keeps them `gap` apart."""
     placed = list(heights)
     for i in range(1, len(placed)):
         placed[i] = min(placed[i], placed[i - 1] - gap)
@@ -198,7 +200,7 @@ def _sensitivity(report: SensitivityReport) -> Figure | None:
 
 
 def draw(outcome: Outcome) -> Figure | None:
-    """None when no row has a figure to show."""
+    """Gives None when no row has a figure to show."""
     with rc_context(_STYLE):
         if isinstance(outcome, BenchReport):
             return _bench(outcome)

@@ -6,11 +6,15 @@ import json
 import math
 import re
 import textwrap
+from collections.abc import Sequence
 from dataclasses import asdict, fields, is_dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from dtypesweep.jobs.records import SCHEMA
-from dtypesweep.report.view import Table, View
+from dtypesweep.commands.outcome import SCHEMA
+from dtypesweep.report.view import Column, Table, View
+
+if TYPE_CHECKING:
+    from rich.table import Table as RichTable
 
 _COLOURS = {"PASS": "green", "SAME": "green", "SKIP": "yellow", "UNVERIFIED": "yellow"}
 _COLOURS |= dict.fromkeys(
@@ -19,11 +23,12 @@ _COLOURS |= dict.fromkeys(
 
 
 def printable(text: str) -> str:
-    """One line, with no control character that a terminal would act on."""
+    """Gives one line, with no control character that a terminal would act on."""
     return "".join(c if c.isprintable() else " " if c.isspace() else ascii(c)[1:-1] for c in text)
 
 
-def _strict(value: Any) -> Any:
+def _strict(value: object) -> Any:
+    """Gives plain JSON, in which a number that is not finite is null."""
     if is_dataclass(value) and not isinstance(value, type):
         value = asdict(value)
     if isinstance(value, dict):
@@ -38,7 +43,7 @@ def as_json(view: View) -> str:
     return json.dumps(document, indent=1, allow_nan=False) + "\n"
 
 
-def _csv_cell(value: Any) -> Any:
+def _csv_cell(value: object) -> object:
     if isinstance(value, dict | list | bool):
         return json.dumps(value)
     # A spreadsheet would run it as a formula.
@@ -78,16 +83,16 @@ def as_markdown(view: View) -> str:
     return "".join(f"{text}\n\n" for text in [*paragraphs, *map(_escaped, view.notes)])[:-1]
 
 
-def _rich_table(table: Table, view: View, width: int) -> Any:
+def _rich_table(table: Table, view: View, width: int) -> "RichTable":
     from rich import box
     from rich.table import Table as RichTable
     from rich.text import Text
 
     # Tables with the same columns are measured together, so that they keep the same ones.
-    rows = [row for other in view.tables if other.columns is table.columns for row in other.rows]
+    rows = [row for other in view.tables if other.headings == table.headings for row in other.rows]
     widths = {c: max(map(len, [*c.title.split(), *map(c.cell, rows)])) for c in table.columns}
 
-    def needed(columns: list[Any]) -> int:
+    def needed(columns: list[Column[Sequence[str]]]) -> int:
         return sum(widths[column] + 2 for column in columns) - 2
 
     columns = list(table.columns)
@@ -97,8 +102,12 @@ def _rich_table(table: Table, view: View, width: int) -> Any:
     drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
     for column in columns:
         title = textwrap.fill(column.title, widths[column])
-        justify: Any = "right" if column.numeric else "left"
-        drawn.add_column(Text(title), justify=justify, overflow="fold", no_wrap=column.numeric)
+        drawn.add_column(
+            Text(title),
+            justify="right" if column.numeric else "left",
+            overflow="fold",
+            no_wrap=column.numeric,
+        )
     for row in table.rows:
         cells = (printable(column.cell(row)) for column in columns)
         drawn.add_row(*(Text(cell, _COLOURS.get(cell, "")) for cell in cells))

@@ -1,12 +1,12 @@
-"""The sweep, its dry run and the list of dtypes."""
+"""How the sweep and its dry run look."""
 
 import shlex
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from typing import Protocol, TypeVar
 
-from dtypesweep.formats.registry import EXTENDED, STANDARD
-from dtypesweep.jobs.records import Outcome, Report, Row
-from dtypesweep.jobs.sweep import Size, Sizes
+from dtypesweep.commands.outcome import Outcome
+from dtypesweep.commands.sweep.dry_run import Size, Sizes
+from dtypesweep.commands.sweep.records import Report, Row
 from dtypesweep.report.view import (
     VERDICT,
     Column,
@@ -26,13 +26,21 @@ from dtypesweep.report.view import (
 _EXTENDED_TITLE = "Extended formats, which are not among the 34:"
 _RANDOM_WEIGHTS = "The weights are seeded and random, in a published model's shapes."
 _BITS_PER_WEIGHT = figure("bits a weight", "bits_per_weight", ".2f", optional=True)
-_MODEL_SIZE = Column("model size", lambda row: size(row.model_bytes))
+_MODEL_SIZE: Column[Row | Size] = Column("model size", lambda row: size(row.model_bytes))
 
 
-def split_tables(columns: list[Column], rows: list[Any]) -> list[Table]:
+class OfDtype(Protocol):
+    @property
+    def extended(self) -> bool: ...
+
+
+DtypeRow = TypeVar("DtypeRow", bound=OfDtype)
+
+
+def split_tables(columns: Sequence[Column[DtypeRow]], rows: Sequence[DtypeRow]) -> list[Table]:
     return [
-        Table(columns, [row for row in rows if not row.extended]),
-        Table(columns, [row for row in rows if row.extended], _EXTENDED_TITLE),
+        Table.of(columns, [row for row in rows if not row.extended]),
+        Table.of(columns, [row for row in rows if row.extended], _EXTENDED_TITLE),
     ]
 
 
@@ -46,7 +54,7 @@ def row_line(row: Row) -> str:
     return " ".join([*words, verdict(row)])
 
 
-def summary_line(outcome: Outcome, rows: list[Any]) -> str:
+def summary_line(outcome: Outcome, rows: list[Row]) -> str:
     extended, settings = sum(row.extended for row in rows), outcome.settings
     parts = [f"Mamba dtypes={len(rows) - extended}"]
     parts += [f"extended formats={extended}"] if extended else []
@@ -112,8 +120,10 @@ def _decision(report: Report) -> list[str]:
     ]
 
 
-def _columns(report: Report) -> list[Column]:
-    name = Column("dtype", lambda row: row.dtype + (" *" if row.pareto else ""), numeric=False)
+def _columns(report: Report) -> list[Column[Row]]:
+    name: Column[Row] = Column(
+        "dtype", lambda row: row.dtype + (" *" if row.pareto else ""), numeric=False
+    )
     kernel_error = figure("kernel error", "kernel_error", ".1e")
     if report.settings["text"]:
         return [
@@ -169,7 +179,7 @@ def sweep_view(report: Report) -> View:
 
 
 def sizes_view(sizes: Sizes) -> View:
-    columns = [
+    columns: list[Column[Size]] = [
         label("dtype", "dtype"),
         figure("bits", "bits", "d"),
         _BITS_PER_WEIGHT,
@@ -187,46 +197,4 @@ def sizes_view(sizes: Sizes) -> View:
         heading=summary,
         closing=[summary],
         records=sizes.sizes,
-    )
-
-
-@dataclass(frozen=True)
-class Listed:
-    dtype: str
-    bits: int
-    extended: bool
-    code: str
-    scaling: str
-    aliases: tuple[str, ...]
-
-
-class _Listing(Outcome):
-    ok = True
-
-
-def list_view() -> View:
-    rows = []
-    for dtype in STANDARD + EXTENDED:
-        family = dtype.family
-        scaling = (
-            "scale, offset" if family.has_offset else "scale" if family.scale_bytes else "none"
-        )
-        scaling = f"2^n for {family.block}" if family.block else scaling
-        facts = dtype.name, dtype.bits, dtype.extended, family.description, scaling, dtype.aliases
-        rows.append(Listed(*facts))
-    columns = [
-        label("dtype", "dtype"),
-        figure("bits", "bits", "d"),
-        label("code", "code"),
-        label("scaling", "scaling"),
-        Column("aliases", lambda row: " ".join(row.aliases), numeric=False),
-    ]
-    lines = [
-        f"{row.dtype:<12} bits={row.bits} set={'extended' if row.extended else 'all'} "
-        f"aliases={','.join(row.aliases)} ({row.code}; scaling: {row.scaling})"
-        for row in rows
-    ]
-    outcome = _Listing(complete=True, results=rows)
-    return View(
-        "list", outcome, Listed, split_tables(columns, rows), lines, "The 34 storage dtypes"
     )

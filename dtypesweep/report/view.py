@@ -1,19 +1,28 @@
 """How an outcome looks to a person, whatever the format."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from operator import itemgetter
+from typing import TYPE_CHECKING, Generic, TypeVar
 
-from dtypesweep.jobs.records import Outcome
+from dtypesweep.commands.outcome import Judged, Outcome
+from dtypesweep.verify.verdict import Status
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
 ABSENT = "-"
 
 
+Record = TypeVar("Record")
+Shown = TypeVar("Shown", contravariant=True)
+
+
 @dataclass(frozen=True)
-class Column:
+class Column(Generic[Shown]):
     title: str
-    cell: Callable[[Any], str]
+    cell: Callable[[Shown], str]
     numeric: bool = True
     # Left out of a table, last first, when the terminal is too narrow for them all.
     optional: bool = False
@@ -21,18 +30,34 @@ class Column:
 
 @dataclass(frozen=True)
 class Table:
-    columns: list[Column]
-    rows: list[Any]
-    title: str = ""
+    """Cells as text. Each column here picks its cell from a row of them."""
+
+    columns: Sequence[Column[Sequence[str]]]
+    rows: list[list[str]]
+    title: str
+
+    @classmethod
+    def of(
+        cls, columns: Sequence[Column[Record]], rows: Sequence[Record], title: str = ""
+    ) -> "Table":
+        picking: list[Column[Sequence[str]]] = [
+            Column(column.title, itemgetter(index), column.numeric, column.optional)
+            for index, column in enumerate(columns)
+        ]
+        return cls(picking, [[column.cell(row) for column in columns] for row in rows], title)
+
+    @property
+    def headings(self) -> list[str]:
+        return [column.title for column in self.columns]
 
 
 @dataclass(frozen=True)
 class TestCase:
-    """A row as JUnit shows it. `status` is pass, fail, error or skip."""
+    """A row as JUnit shows it."""
 
     group: str
     name: str
-    status: str
+    status: Status
     message: str | None
     seconds: float | None = None
 
@@ -43,14 +68,14 @@ class View:
 
     command: str
     outcome: Outcome
-    record_type: type
+    record_type: "type[DataclassInstance]"
     tables: list[Table]
     lines: list[str]
     heading: str = ""
     notes: list[str] = field(default_factory=list)
     closing: list[str] = field(default_factory=list)
     # The records of the CSV, if they are not the outcome's results.
-    records: list[Any] | None = None
+    records: Sequence[object] | None = None
     # What JUnit shows.
     cases: list[TestCase] = field(default_factory=list)
     properties: dict[str, object] = field(default_factory=dict)
@@ -60,19 +85,19 @@ def number(value: float | None, style: str) -> str:
     return ABSENT if value is None else format(value, style)
 
 
-def figure(title: str, name: str, style: str, optional: bool = False) -> Column:
+def figure(title: str, name: str, style: str, optional: bool = False) -> Column[object]:
     return Column(title, lambda row: number(getattr(row, name), style), optional=optional)
 
 
-def label(title: str, name: str, optional: bool = False) -> Column:
+def label(title: str, name: str, optional: bool = False) -> Column[object]:
     return Column(title, lambda row: getattr(row, name) or ABSENT, False, optional)
 
 
-VERDICT = Column("verdict", lambda row: row.status.upper(), numeric=False)
+VERDICT: Column[Judged] = Column("verdict", lambda row: row.status.upper(), numeric=False)
 
 
 def with_interval(value: float | None, ends: tuple[float, float] | None, digits: int = 3) -> str:
-    """The distance to the interval's upper end as a share of the value, rounded up."""
+    """Appends the distance to the interval's upper end, as a share of the value, rounded up."""
     text = number(value, f".{digits}g")
     if not (value and ends and math.isfinite(ends[1] / value)):
         return text
@@ -81,28 +106,28 @@ def with_interval(value: float | None, ends: tuple[float, float] | None, digits:
 
 
 def size(count: int) -> str:
-    """In powers of 1000."""
+    """Writes a count of bytes in powers of 1000."""
     power = min(int(math.log10(abs(count) or 1)) // 3, 4)
     return f"{count / 1000**power:.4g} {' kMGT'[power].strip()}B"
 
 
 def pairs(row: object, **styles: str) -> list[str]:
-    """`name=value` for each field that has a value."""
+    """Gives `name=value` for each field that has a value."""
     values = {name: getattr(row, name) for name in styles}
     return [f"{k}={v:{styles[k]}}" for k, v in values.items() if v is not None]
 
 
-def verdict(row: Any) -> str:
-    return str(row.status.upper()) + (f" ({row.message})" if row.message else "")
+def verdict(row: Judged) -> str:
+    return row.status.upper() + (f" ({row.message})" if row.message else "")
 
 
 def where(outcome: Outcome) -> str:
-    device = outcome.device or {}
-    return f"{outcome.backend}: {device.get('name')} ({device.get('target')})"
+    device = outcome.device
+    return f"{outcome.backend}: {device['name']} ({device['target']})" if device else "nowhere"
 
 
 def problems(outcome: Outcome, name: str) -> list[str]:
-    """Why rows failed. Rows that failed for one reason share a line."""
+    """Says why rows failed. Rows that failed for one reason share a line."""
     names: dict[str, list[str]] = {}
     for row in outcome.results:
         if row.message:

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.helpers import WITHOUT_CORES, command
+from tests.helpers import WITHOUT_MATRIX_CORES, command
 from tests.hipsim.launcher import find_toolchain
 
-ONE_OF_EACH_FAMILY = "float16,fp8e4m3,nf4,int3,uint4,binary"
+ONE_OF_EACH_KIND = "float16,fp8e4m3,nf4,int3,uint4,binary"
 EVERY_DTYPE_ON = "gfx942", "gfx1100"
 TARGETS = "gfx906", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1151", "gfx1201"
 KERNELS = {"embed", "encode", "fit_groups", "digest", "linear_vector", "linear_tiled", "rmsnorm"}
@@ -23,9 +23,9 @@ def compiled(arch, dtypes, **env):
 @pytest.mark.toolchain
 @pytest.mark.parametrize("arch", TARGETS)
 def test_hiprtc_compiles_every_kernel_without_spills(request, arch):
-    usual = "all,mxfp4" if arch in EVERY_DTYPE_ON else ONE_OF_EACH_FAMILY
+    usual = "all,mxfp4" if arch in EVERY_DTYPE_ON else ONE_OF_EACH_KIND
     rows = compiled(arch, "all,extended" if request.config.getoption("everything") else usual)
-    matrix = set() if arch in WITHOUT_CORES else {"linear_matrix", "split_inputs"}
+    matrix = set() if arch in WITHOUT_MATRIX_CORES else {"linear_matrix", "split_inputs"}
     assert {row["kernel"] for row in rows} == KERNELS | matrix
     assert all(row["registers"] > 0 for row in rows)
     assert [row for row in rows if row["spilled_bytes"]] == []

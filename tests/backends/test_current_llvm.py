@@ -5,17 +5,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from dtypesweep.backends.gpu.programs import catalogue
 from dtypesweep.backends.gpu.rocm import RocmDriver, amd_target
 from dtypesweep.formats.registry import select_dtypes
 from dtypesweep.formats.storage import Storage
-from dtypesweep.jobs.precompile import catalogue
 from dtypesweep.parallel import core_count
 from tests.helpers import CURRENT_CLANG, CURRENT_TOOLCHAIN, python
 from tests.hipsim.launcher import find_toolchain
 
 pytestmark = [pytest.mark.toolchain, pytest.mark.current_llvm]
 
-ONE_OF_EACH_FAMILY = "float16,bfloat16,fp8e4m3,mxfp4,nf4,int3,uint4,ternary,binary"
+ONE_OF_EACH_KIND = "float16,bfloat16,fp8e4m3,mxfp4,nf4,int3,uint4,ternary,binary"
 IN_EVERY_RUN = "gfx950", "gfx942", "gfx1201"
 OTHERS = "gfx908", "gfx1102", "gfx1150", "gfx1200"
 PRINT_HEADER = """if True:
@@ -57,7 +57,7 @@ def test_every_kernel_compiles_without_spills(arch, header):
         assert done.returncode == 0 and kernels, f"{program}: {done.stderr[-2000:]}"
         return [(str(program), kernel) for kernel in kernels if kernel.spilled_bytes]
 
-    storages = [Storage.of(dtype, "group:128") for dtype in select_dtypes(ONE_OF_EACH_FAMILY)]
+    storages = [Storage.of(dtype, "group:128") for dtype in select_dtypes(ONE_OF_EACH_KIND)]
     with ThreadPoolExecutor(core_count()) as pool:
         found = pool.map(spills, enumerate(catalogue(target, storages)))
     assert [spill for some in found for spill in some] == []

@@ -7,9 +7,9 @@ from dtypesweep import decode, encode, sweep
 from dtypesweep.backends.operators import Scan
 from dtypesweep.backends.select import open_named
 from dtypesweep.formats.storage import Storage
-from dtypesweep.jobs.verify import Verifier
 from dtypesweep.reference import operators as reference
-from dtypesweep.weights.presets import seeded_matrix
+from dtypesweep.spec.presets import seeded_matrix
+from dtypesweep.verify.operators import Verifier
 
 pytestmark = pytest.mark.gpu
 
@@ -33,10 +33,9 @@ def test_activations_of_more_than_2_to_the_31_elements(roomy):
     normed = reference.rmsnorm(table[np.arange(tokens)[last] % 61], None, 1e-5)
     assert reference.relative_error(roomy.read(x[last, :]), normed) < 1e-5
     weights = encode(mixer, "uint4")
-    for kernels in roomy.kernel_choices:
-        roomy.kernels = kernels
+    for kernels in roomy.kernel_sets:
         roomy.zero(y)
-        roomy.linear(x, roomy.load(weights), y)
+        roomy.with_kernels(kernels).linear(x, roomy.load(weights), y)
         product = reference.linear(normed, decode(weights))
         assert reference.relative_error(roomy.read(y[last, :]), product) < 1e-5
 
@@ -63,14 +62,14 @@ def test_conv_and_scan_past_2_to_the_31_elements(roomy):
 
 def test_a_matrix_of_more_than_2_to_the_31_weights(roomy):
     source, storage = seeded_matrix(2**19 + 9, 4096, 0), Storage.of("int8", "group:128")
-    matrix, verifier = roomy.pack(source, storage), Verifier(roomy, lambda _: (source, storage))
-    for kernels in roomy.kernel_choices:
-        roomy.kernels = kernels
+    matrix = roomy.pack(source, storage)
+    for kernels in roomy.kernel_sets:
+        verifier = Verifier(roomy.with_kernels(kernels), lambda _: (source, storage))
         for tokens in 1, 33:
             x = roomy.upload(np.random.default_rng(0).standard_normal((tokens, 4096), np.float32))
             verifier.linear(x, matrix, roomy.empty(tokens, source.shape[0]))
-    assert verifier.verdict.failure is None
-    assert verifier.verdict.error > 0
+        assert verifier.verdict.failure is None
+        assert verifier.verdict.error > 0
 
 
 def test_a_preset_is_the_same_as_on_the_cpu(gpu):

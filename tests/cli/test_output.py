@@ -19,12 +19,14 @@ def on_terminal(*arguments, **env):
     leader, follower = pty.openpty()
     environment = {**os.environ, "COLUMNS": "80", "TERM": "xterm", "NO_COLOR": "", **env}
     command = [sys.executable, "-m", "dtypesweep", *map(str, arguments)]
-    with subprocess.Popen(command, stdout=follower, stderr=follower, env=environment, cwd=ROOT):
+    streams = {"stdout": follower, "stderr": follower}
+    with subprocess.Popen(command, env=environment, cwd=ROOT, **streams) as child:
         os.close(follower)
         output = b""
         while chunk := _read(leader):
             output += chunk
     os.close(leader)
+    assert child.returncode == 0, output
     return output.decode()
 
 
@@ -138,7 +140,9 @@ def test_a_terminal_gets_progress_and_a_table_of_80_columns(arguments):
 
 
 def test_no_color():
-    assert not re.search(r"\x1b\[(\d+;)*3\d", on_terminal(*CPU, "--dtype", "int4", NO_COLOR="1"))
+    output = on_terminal(*CPU, "--dtype", "int4", NO_COLOR="1")
+    assert re.search(r"int4 .* PASS", output)
+    assert not re.search(r"\x1b\[(\d+;)*3\d", output)
 
 
 def test_ctrl_c_keeps_the_finished_rows(cli, monkeypatch, tmp_path):

@@ -61,8 +61,8 @@ def test_every_integer_code_round_trips(bits):
     signed, unsigned = np.arange(-top, top + 1), np.arange(2**bits)
     assert rounded(signed, f"int{bits}").tolist() == signed.tolist()
     assert rounded(unsigned - 3, f"uint{bits}").tolist() == (unsigned - 3).tolist()
-    family = find_dtype(f"int{bits}").family
-    levels = family.levels(unsigned.astype(family.code_type))
+    element = find_dtype(f"int{bits}").element
+    levels = element.levels(unsigned.astype(element.code_type))
     assert levels.tolist() == [code - 2**bits * (code > top) for code in unsigned]
 
 
@@ -78,7 +78,7 @@ def test_ties_and_thresholds():
 
 
 def test_nf4_takes_the_nearest_of_its_16_levels():
-    levels = find_dtype("nf4").family.levels(np.arange(16, dtype=np.uint8))
+    levels = find_dtype("nf4").element.levels(np.arange(16, dtype=np.uint8))
     weights = np.linspace(-1, 1, 4001, dtype=np.float32)
     nearest = levels[np.abs(weights[:, None].astype("f8") - levels).argmin(1)]
     assert rounded(weights, "nf4").tolist() == nearest.tolist()
@@ -88,15 +88,15 @@ def test_nf4_takes_the_nearest_of_its_16_levels():
 @every_dtype
 @pytest.mark.parametrize("shape", [(5, 48), (3, 37)])
 def test_a_short_last_group_has_its_own_scale_and_bytes(name, shape):
-    weights, family = normal(*shape), find_dtype(name).family
+    weights, element = normal(*shape), find_dtype(name).element
     for width in (32, 64, 128):
         encoded = encode(weights, name, scale=f"group:{width}")
-        width = family.block or width
+        width = element.block or width
         groups = [[row[i : i + width] for i in range(0, len(row), width)] for row in weights]
         one_by_one = [np.concatenate([rounded(group, name) for group in row]) for row in groups]
         np.testing.assert_array_equal(decode(encoded), one_by_one)
-        extra = sum(map(len, groups)) * (family.scale_bytes + 4 * name.startswith("uint"))
-        assert encoded.nbytes == -(-weights.size * family.bits // 8) + extra
+        extra = sum(map(len, groups)) * (element.scale_bytes + 4 * name.startswith("uint"))
+        assert encoded.nbytes == -(-weights.size * element.bits // 8) + extra
         assert encoded.nbytes == Storage.of(name, f"group:{width}").nbytes(*shape)
 
 

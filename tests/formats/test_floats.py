@@ -10,7 +10,7 @@ from dtypesweep import Encoded, decode, encode
 from dtypesweep.formats.packing import pack
 from dtypesweep.formats.registry import find_dtype
 from dtypesweep.formats.storage import Storage
-from dtypesweep.jobs.expected import reference_decode
+from dtypesweep.verify.expected import reference_decode
 
 GFLOAT = {
     "float16": formats.format_info_binary16,
@@ -56,11 +56,11 @@ def finite_values_ties_and_neighbours(name):
 
 @pytest.mark.parametrize("name", GFLOAT)
 def test_every_code_decodes_as_gfloat_says(name):
-    family, values = find_dtype(name).family, all_values(name)
-    codes = np.arange(len(values)).astype(family.code_type)
-    levels = family.levels(codes)
+    element, values = find_dtype(name).element, all_values(name)
+    codes = np.arange(len(values)).astype(element.code_type)
+    levels = element.levels(codes)
     np.testing.assert_array_equal(levels, values)
-    stored = Encoded(Storage.of(name), codes.shape, pack(codes, family.bits), None, None)
+    stored = Encoded(Storage.of(name), codes.shape, pack(codes, element.bits), None, None)
     np.testing.assert_array_equal(reference_decode(stored)[0], values)
     assert (np.signbit(levels) == np.signbit(values))[~np.isnan(values)].all()
 
@@ -77,16 +77,16 @@ def test_every_value_and_tie_rounds_as_gfloat_says(name):
 def test_the_bytes_are_those_of_ml_dtypes(name):
     dtype, weights = find_dtype(name), finite_values_ties_and_neighbours(name)
     theirs = next(n for n in (name, *dtype.aliases) if hasattr(ml_dtypes, n))
-    codes = dtype.family.codes(weights, weights.min(keepdims=True), weights.max(keepdims=True))
+    codes = dtype.element.codes(weights, weights.min(keepdims=True), weights.max(keepdims=True))
     assert codes.tobytes() == weights.astype(getattr(ml_dtypes, theirs)).tobytes()
 
 
 def test_fp8e4m3_is_ocp_and_saturates():
-    family = find_dtype("fp8e4m3").family
-    levels = family.levels(np.array([0x38, 0x7E, 0x80], np.uint8))
+    element = find_dtype("fp8e4m3").element
+    levels = element.levels(np.array([0x38, 0x7E, 0x80], np.uint8))
     assert levels.tobytes() == np.array([1, 448, -0.0], np.float32).tobytes()
     ends = np.float32([-448]), np.float32([448])
-    assert family.codes(np.float32([449, 465, -1e9]), *ends).tolist() == [0x7E, 0x7E, 0xFE]
+    assert element.codes(np.float32([449, 465, -1e9]), *ends).tolist() == [0x7E, 0x7E, 0xFE]
 
 
 @pytest.mark.parametrize("name", MX)

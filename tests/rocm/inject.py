@@ -7,8 +7,8 @@ import contextlib
 import io
 
 from dtypesweep.cli.main import main
-from dtypesweep.jobs.check import command as check_command
-from dtypesweep.jobs.check import suite
+from dtypesweep.commands.check import command as check_command
+from dtypesweep.commands.check import suite
 from tests.hipsim import control
 
 COMMANDS = (

@@ -6,29 +6,30 @@ Arguments: the file of kernels/, the text to replace, its replacement, the dtype
 import sys
 
 from dtypesweep.backends.gpu import source
-from dtypesweep.backends.select import Choice
+from dtypesweep.backends.select import BackendRequest
+from dtypesweep.commands.check import suite
+from dtypesweep.commands.check.records import CheckRequest
 from dtypesweep.formats.registry import select_dtypes
-from dtypesweep.jobs.check import suite
-from dtypesweep.jobs.check.records import CheckRequest
 
 
 def main(file, right, wrong, dtype, op):
     expanded = source._expanded
 
-    def mutated(name):
-        return expanded(name).replace(right, wrong) if name == file else expanded(name)
+    def mutated(name, vendor):
+        text = expanded(name, vendor)
+        return text.replace(right, wrong) if name.endswith(f"/{file}") else text
 
     def stop_at_a_failure(row):
         if row.status != "pass":
             print(f"{row.status}: {row.name}: {row.message}")
             sys.exit()
 
-    assert (source.KERNEL_FOLDER / file).read_text().count(right) == 1
+    assert next(source.KERNEL_FOLDER.rglob(file)).read_text().count(right) == 1
     source._expanded = mutated
     # Only what runs before the first failure is worth compiling.
-    suite.compile_ahead = lambda *_: None
+    suite.shapes_of = lambda jobs: []
     jobs = suite.select(select_dtypes(dtype), [op])
-    suite.run_checks(CheckRequest(jobs, Choice("rocm"), 1), stop_at_a_failure)
+    suite.run_checks(CheckRequest(jobs, BackendRequest("rocm"), 1), stop_at_a_failure)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,8 @@
 """Runs the command under the simulator. Keywords are environment variables."""
 
 import json
-import shutil
 
-from tests.helpers import ROOT, command
+from tests.helpers import command, copy_product
 from tests.hipsim.launcher import environment
 
 
@@ -23,10 +22,7 @@ def on_rocm(arch, *arguments, **settings):
 
 
 def with_a_changed_kernel(folder, name, right, wrong):
-    """A copy of the product, which a process started in `folder` runs instead."""
-    for part in "dtypesweep", "kernels":
-        shutil.copytree(ROOT / part, folder / part)
-    (kernel,) = (folder / "kernels").rglob(name)
+    (kernel,) = (copy_product(folder) / "kernels").rglob(name)
     assert kernel.read_text().count(right) == 1
     kernel.write_text(kernel.read_text().replace(right, wrong))
     return folder

@@ -77,7 +77,7 @@ def test_long_rows_hold_their_tolerance_when_the_cores_round_down(tmp_path):
     assert len(long_rows) == 5
     assert max(row["error"] for row in long_rows) < 2e-6
 
-    unsigned = with_a_changed_kernel(tmp_path, "terms.h", "step % 2 ? -1.0f : 1.0f", "1.0f")
+    unsigned = with_a_changed_kernel(tmp_path, "terms.h", "k_tile % 2 ? -1.0f : 1.0f", "1.0f")
     base = environment("gfx1201", HIPSIM_ROUND_DOWN="1")
     run = command("check", *options, base=base, cwd=unsigned)
     assert "FAIL gfx1201 linear float16 matrix tokens=17 rows=16 columns=32768" in run.out

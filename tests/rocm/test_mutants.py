@@ -13,8 +13,8 @@ MUTANTS = {
     "a dropped barrier": (
         "scan",
         "scan.hip",
-        "now.mixers[i];\n    }\n    __syncthreads();",
-        "now.mixers[i];\n    }",
+        "now.b_and_c[i];\n    }\n    __syncthreads();",
+        "now.b_and_c[i];\n    }",
         WRONG,
     ),
     "a wave taken for 32 wide": ("rmsnorm", "reduce.h", "lanes = WAVE / 2", "lanes = 16", WRONG),
@@ -23,28 +23,28 @@ MUTANTS = {
         "linear",
         "linear_vector.hip",
         "tile < ROW_TILES; ++tile) {\n      next",
-        "tile < (step < teams ? ROW_TILES : 1); ++tile) {\n      next",
+        "tile < (k_tile < warps ? ROW_TILES : 1); ++tile) {\n      next",
         WRONG,
     ),
-    "the first step's scales": (
+    "the first K-tile's scales": (
         "linear",
         "linear_tiled.hip",
         "first_column(index,",
         "first_column(r,",
         WRONG,
     ),
-    "the first step's sums scaled": (
+    "the first K-tile's sums scaled": (
         "linear",
         "linear_matrix.hip",
-        "row.affine(step * STEP)",
-        "row.affine(BLOCK_TOKENS == 64 ? 0 : step * STEP)",
+        "row.affine(k_tile * K_TILE)",
+        "row.affine(BLOCK_TOKENS == 64 ? 0 : k_tile * K_TILE)",
         WRONG,
     ),
-    "a part's inputs from the start": (
+    "a split's inputs from the start": (
         "linear",
         "linear_matrix.hip",
-        "(token_steps + share.first_step)",
-        "(token_steps + (BLOCK_TOKENS == 64 ? 0 : share.first_step))",
+        "(token_k_tiles + work.first_k_tile)",
+        "(token_k_tiles + (BLOCK_TOKENS == 64 ? 0 : work.first_k_tile))",
         WRONG,
     ),
     "the third term dropped": (
@@ -84,7 +84,8 @@ MUTANTS = {
     ),
     "the first group's range": ("encode", "encode.hip", "group_of(column)", "0", ": values ["),
 }
-IN_EVERY_RUN = 3
+# One in each linear kernel, and one of each way of going wrong.
+IN_EVERY_RUN = 6
 
 
 def pytest_generate_tests(metafunc):

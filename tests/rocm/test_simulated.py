@@ -5,7 +5,7 @@ import json
 import pytest
 
 from dtypesweep import sweep
-from tests.helpers import CHECKPOINTS, DATA, TEXT, WITHOUT_CORES, python
+from tests.helpers import CHECKPOINTS, DATA, TEXT, WITHOUT_MATRIX_CORES, python
 from tests.hipsim.launcher import ARCHES, environment
 from tests.rocm.running import on_rocm, simulated
 
@@ -33,7 +33,7 @@ def test_check(arch, dtypes, tmp_path):
     # Repeats are slow on the simulator, so one target shows that they agree.
     options = "--dtype", dtypes, "--iterations", 2 if arch == "gfx942" else 1
     report = on_rocm(arch, "check", *options, HIPSIM_REPORT=tmp_path / "calls.json")
-    rows, cores = report["results"], arch not in WITHOUT_CORES
+    rows, cores = report["results"], arch not in WITHOUT_MATRIX_CORES
     assert [row["status"] for row in rows] == [
         "pass" if cores or " matrix " not in row["name"] else "skip" for row in rows
     ]
@@ -69,7 +69,7 @@ def test_smoke_sweep(arch, dtypes, tmp_path, cli):
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_a_short_window_of_each_checkpoint(arch, name):
     dtype = DTYPES.get(arch, "fp4").split(",")[0]
-    kernels = "matrix" if name == "mamba2" and arch not in WITHOUT_CORES else "portable"
+    kernels = "matrix" if name == "mamba2" and arch not in WITHOUT_MATRIX_CORES else "portable"
     inputs = "--model", CHECKPOINTS[name], "--text", TEXT, "--max-tokens", 24
     (row,) = on_rocm(arch, *inputs, "--dtype", dtype, "--kernels", kernels)["results"]
     (host,) = sweep(dtype, model=CHECKPOINTS[name], text=TEXT, max_tokens=24, backend="cpu").results

@@ -53,8 +53,10 @@ def no_hip_runtime(loader_message: str, library_folder: Path) -> BackendUnavaila
 def no_amd_device(status: str) -> BackendUnavailable:
     reason = f"no AMD device: {status}"
     # HIP reads CUDA's variable too, when its own is unset.
-    own = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
-    if hidden := _hidden(reason, "ROCR_VISIBLE_DEVICES", own):
+    hip_variable = (
+        "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
+    )
+    if hidden := _hidden(reason, "ROCR_VISIBLE_DEVICES", hip_variable):
         return hidden
     if _is_wsl():
         return BackendUnavailable(f"{reason}, under WSL", _WSL_CURE)

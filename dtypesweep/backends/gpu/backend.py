@@ -1,24 +1,27 @@
 """The operators as kernel launches, for any vendor's driver."""
 
+import copy
 import ctypes
 import math
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack
+from typing import Self
 
 import numpy as np
 
+from dtypesweep.arguments import option
 from dtypesweep.arrays import Array
-from dtypesweep.backends.base import Backend, Identity, Product, Work
+from dtypesweep.backends.base import DeviceFacts, GenericBackend, Identity, Work
 from dtypesweep.backends.gpu import plans
 from dtypesweep.backends.gpu.driver import Device, Driver
 from dtypesweep.backends.gpu.layout import (
-    STEP,
+    K_TILE,
     TILE_ROWS,
+    DeviceMatrix,
+    DeviceTensor,
     Epilogue,
-    Matrix,
     Range,
     ScanOperands,
-    Tensor,
     Tiling,
     ceil_div,
     tiled,
@@ -26,9 +29,11 @@ from dtypesweep.backends.gpu.layout import (
 )
 from dtypesweep.backends.gpu.masters import Masters
 from dtypesweep.backends.gpu.plans import LinearPlan, Plan, format_program
-from dtypesweep.backends.gpu.runtime import Captured, Runtime, over
+from dtypesweep.backends.gpu.programs import programs_for
+from dtypesweep.backends.gpu.runtime import Captured, Operand, Runtime, over
 from dtypesweep.backends.gpu.source import Program
 from dtypesweep.backends.operators import SCORE, Rotary, Scan, ScanSizes
+from dtypesweep.backends.shapes import Shape
 from dtypesweep.errors import InputError
 from dtypesweep.formats.codec import Encoded, Encoder, MatrixSource, clipped_extremes
 from dtypesweep.formats.digest import MatrixHash
@@ -41,7 +46,7 @@ _MOST_FLUSH_BYTES = 512 << 20
 _DIGEST_BLOCK_BYTES = 32 << 10
 
 
-def describe(device: Device) -> dict[str, object]:
+def describe(device: Device) -> DeviceFacts:
     return {
         "name": device.name,
         "index": device.index,
@@ -60,17 +65,19 @@ def _flush_bytes(device: Device) -> int:
     return ceil_div(size, _STREAM_BLOCK_BYTES) * _STREAM_BLOCK_BYTES
 
 
-class GpuBackend(Backend[Tensor, Matrix]):
+class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
     piece_tokens = 4096
     logit_elements = 1 << 26
 
     def __init__(self, driver: Driver, device: Device, kernels: str | None, gpus: int) -> None:
         self.device = device
-        if device.target.cores:
-            self.kernel_choices = "portable", "matrix"
-        self.kernels = kernels or driver.default_kernels(device.target)
-        if self.kernels not in self.kernel_choices:
-            raise InputError(f"--kernels matrix: {device.target.name} has no matrix cores")
+        if device.target.matrix_cores:
+            self.kernel_sets = "portable", "matrix"
+        self._kernels = kernels or driver.default_kernels(device.target)
+        if self.kernels not in self.kernel_sets:
+            raise InputError(
+                f"{option('kernels', 'matrix')}: {device.target.name} has no matrix cores"
+            )
         versions = driver.versions()
         doubts = driver.warnings(), driver.graph_warning(versions)
         self.identity = Identity(driver.vendor, describe(device), versions, *doubts, gpus)
@@ -82,6 +89,15 @@ class GpuBackend(Backend[Tensor, Matrix]):
             owned.callback(self._masters.drop)
             self._owned = owned.pop_all()
         self._launch = self.runtime.launch
+
+    @property
+    def kernels(self) -> str:
+        return self._kernels
+
+    def with_kernels(self, kernels: str) -> Self:
+        twin = copy.copy(self)
+        twin._kernels = kernels
+        return twin
 
     def close(self) -> None:
         self._owned.close()
@@ -95,36 +111,32 @@ class GpuBackend(Backend[Tensor, Matrix]):
     def record(self, work: Work) -> Captured:
         return self.runtime.capture(work)
 
-    def expect(self, products: Iterable[Product]) -> None:
-        for product in products:
-            tiling = Tiling(product.storage, product.rows, product.columns)
-            self.runtime.expect(format_program("encode", product.storage))
-            if product.tokens:
-                self.runtime.expect(self.plan(tiling, product.tokens).program)
-            else:
-                self.runtime.expect(format_program("embed", product.storage))
+    def expect(self, shapes: Iterable[Shape]) -> None:
+        device = self.device
+        for program in programs_for(shapes, device.target, device.processors, self.kernels):
+            self.runtime.expect(program)
 
-    def empty(self, rows: int, columns: int) -> Tensor:
-        return Tensor(self.runtime.memory.take(4 * rows * columns), (rows, columns), columns)
+    def empty(self, rows: int, columns: int) -> DeviceTensor:
+        return DeviceTensor(self.runtime.memory.take(4 * rows * columns), (rows, columns), columns)
 
-    def upload(self, array: Array) -> Tensor:
+    def upload(self, array: Array) -> DeviceTensor:
         tensor = self.empty(*np.atleast_2d(array).shape)
         self.runtime.put(tensor.address, array)
         return tensor
 
-    def read(self, tensor: Tensor) -> Array:
+    def read(self, tensor: DeviceTensor) -> Array:
         with self.scope():
             if not tensor.contiguous:
                 self.copy(tensor, tensor := self.empty(*tensor.shape))
             return self.runtime.get(tensor.address, tensor.shape, np.float32)
 
-    def copy(self, source: Tensor, out: Tensor) -> None:
+    def copy(self, source: DeviceTensor, out: DeviceTensor) -> None:
         rows, columns = out.shape
         if rows:
             plan = over(_ELEMENTWISE, rows * columns)
             self._launch(plan, source, out, rows, columns, kernel="copy_view")
 
-    def zero(self, tensor: Tensor) -> None:
+    def zero(self, tensor: DeviceTensor) -> None:
         # By a kernel, because ROCm 7.0 can lose a memset that was captured in a graph.
         if count := math.prod(tensor.shape):
             self._launch(over(_ELEMENTWISE, count), tensor, *tensor.shape, kernel="zero_view")
@@ -136,18 +148,18 @@ class GpuBackend(Backend[Tensor, Matrix]):
         plan = Plan(Program.of("stream"), blocks.shape[0], 256)
         return lambda: self._launch(plan, buffer, 1, sink)
 
-    def _new_matrix(self, tiling: Tiling) -> Matrix:
+    def _new_matrix(self, tiling: Tiling) -> DeviceMatrix:
         take = self.runtime.memory.take
-        return Matrix(tiling, tuple(take(size) if size else 0 for size in tiling.sizes))
+        return DeviceMatrix(tiling, tuple(take(size) if size else 0 for size in tiling.sizes))
 
-    def load(self, encoded: Encoded) -> Matrix:
+    def load(self, encoded: Encoded) -> DeviceMatrix:
         tiling, parts = tiled(encoded)
         matrix = self._new_matrix(tiling)
         for address, part in zip(matrix.addresses, parts, strict=True):
             self.runtime.put(address, part)
         return matrix
 
-    def pack(self, source: MatrixSource, storage: Storage) -> Matrix:
+    def pack(self, source: MatrixSource, storage: Storage) -> DeviceMatrix:
         if storage.fit != "absmax":
             return self.load(Encoder(source, storage).encode())
         tiling, program = Tiling(storage, *source.shape), format_program("encode", storage)
@@ -162,7 +174,7 @@ class GpuBackend(Backend[Tensor, Matrix]):
             self._launch(over(program, tiling.tiles * TILE_ROWS * tiling.runs), *operands, ranges)
         return matrix
 
-    def hash_matrix(self, matrix: Matrix) -> MatrixHash:
+    def hash_matrix(self, matrix: DeviceMatrix) -> MatrixHash:
         tiling = matrix.tiling
         blocks = min(ceil_div(tiling.sizes[0], _DIGEST_BLOCK_BYTES), 8 * self.device.processors)
         plan = Plan(format_program("encode", tiling.storage), blocks, 256)
@@ -173,18 +185,18 @@ class GpuBackend(Backend[Tensor, Matrix]):
             codes, scales, offsets = self.runtime.get(sums.value, (blocks, 3), np.uint64).sum(0)
         return int(codes), int(scales), int(offsets)
 
-    def embed(self, matrix: Matrix, ids: Tensor, out: Tensor) -> None:
+    def embed(self, matrix: DeviceMatrix, ids: DeviceTensor, out: DeviceTensor) -> None:
         program, tokens = format_program("embed", matrix.tiling.storage), out.shape[0]
         self._launch(over(program, tokens * matrix.tiling.runs, 128), matrix, ids, out, tokens)
 
     def rmsnorm(
         self,
-        x: Tensor,
-        weight: Tensor | None,
-        out: Tensor,
+        x: DeviceTensor,
+        weight: DeviceTensor | None,
+        out: DeviceTensor,
         epsilon: float,
         groups: int = 1,
-        gate: Tensor | None = None,
+        gate: DeviceTensor | None = None,
     ) -> None:
         plan = Plan(Program.of("rmsnorm"), x.shape[0] * groups, 256)
         self._launch(plan, x, weight, out, groups, x.shape[1] // groups, float(epsilon))
@@ -193,21 +205,18 @@ class GpuBackend(Backend[Tensor, Matrix]):
                 over(_ELEMENTWISE, math.prod(out.shape)), gate, out, *out.shape, kernel="apply_gate"
             )
 
-    def plan(self, tiling: Tiling, tokens: int, kernels: str | None = None) -> LinearPlan:
-        device, kernels = self.device, kernels or self.kernels
-        return plans.linear(tiling, tokens, kernels, device.target, device.processors)
-
     def linear(
         self,
-        x: Tensor,
-        matrix: Matrix,
-        out: Tensor,
-        bias: Tensor | None = None,
-        residual: Tensor | None = None,
+        x: DeviceTensor,
+        matrix: DeviceMatrix,
+        out: DeviceTensor,
+        bias: DeviceTensor | None = None,
+        residual: DeviceTensor | None = None,
         relu: bool = False,
     ) -> None:
         tokens, rows = out.shape
-        plan = self.plan(matrix.tiling, tokens)
+        device = self.device
+        plan = plans.linear(matrix.tiling, tokens, self.kernels, device.target, device.processors)
         finish = Epilogue(view(out), view(bias), view(residual), relu)
         if plan.program.file == "linear_vector":
             fits_cache = matrix.tiling.sizes[0] <= plans.PREFETCH_BYTES
@@ -215,36 +224,36 @@ class GpuBackend(Backend[Tensor, Matrix]):
             return
         with self.scope():
             inputs = self._split_inputs(x, plan) if self.kernels == "matrix" else (x,)
-            parts = self.empty(plan.parts * tokens, rows) if plan.parts > 1 else None
+            parts = self.empty(plan.splits * tokens, rows) if plan.splits > 1 else None
             store = Epilogue(view(parts)) if parts else finish
-            self._launch(plan, matrix, *inputs, store, tokens, plan.part_steps)
+            self._launch(plan, matrix, *inputs, store, tokens, plan.k_tiles_per_split)
             if parts:
-                arguments = parts, plan.parts, finish, tokens, rows
+                arguments = parts, plan.splits, finish, tokens, rows
                 self._launch(over(_ELEMENTWISE, tokens * rows), *arguments, kernel="sum_parts")
 
-    def _split_inputs(self, x: Tensor, plan: LinearPlan) -> tuple[object, ...]:
-        steps = ceil_div(x.shape[1], STEP)
-        token_steps = ceil_div(x.shape[0], plan.block_tokens) * plan.block_tokens * steps
-        terms = self.runtime.pointer(token_steps * STEP * plans.INPUT_TERMS * 2)
-        sums = self.runtime.pointer(token_steps * 4)
+    def _split_inputs(self, x: DeviceTensor, plan: LinearPlan) -> tuple[Operand, ...]:
+        k_tiles = ceil_div(x.shape[1], K_TILE)
+        token_k_tiles = ceil_div(x.shape[0], plan.block_tokens) * plan.block_tokens * k_tiles
+        terms = self.runtime.pointer(token_k_tiles * K_TILE * plans.INPUT_TERMS * 2)
+        sums = self.runtime.pointer(token_k_tiles * 4)
         program = plans.split_inputs(plan.block_tokens)
-        self._launch(over(program, token_steps * 16), x, *x.shape, steps, terms, sums)
+        self._launch(over(program, token_k_tiles * 16), x, *x.shape, k_tiles, terms, sums)
         return terms, sums
 
     def conv(
         self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        state: Tensor,
-        out: Tensor,
+        x: DeviceTensor,
+        weight: DeviceTensor,
+        bias: DeviceTensor | None,
+        state: DeviceTensor,
+        out: DeviceTensor,
         sequences: int,
     ) -> None:
         channels, taps = weight.shape
         sizes = sequences, x.shape[0] // sequences, channels
         self._launch(plans.conv(taps, *sizes), x, weight, bias, state, out, *sizes)
 
-    def scan(self, scan: Scan[Tensor], out: Tensor) -> None:
+    def scan(self, scan: Scan[DeviceTensor], out: DeviceTensor) -> None:
         size = ScanSizes.of(scan)
         group_channels, shared_decay = size.channels // size.groups, scan.a_log.shape[1] == 1
         groups = size.sequences * size.groups
@@ -257,12 +266,12 @@ class GpuBackend(Backend[Tensor, Matrix]):
         plan = plans.scan(size.states, shared_decay, size.length, groups, group_channels)
         self._launch(plan, operands)
 
-    def rotary(self, x: Tensor, out: Tensor, rotary: Rotary) -> None:
+    def rotary(self, x: DeviceTensor, out: DeviceTensor, rotary: Rotary) -> None:
         plan = over(Program.of("rotary"), x.shape[0] * x.shape[1])
         sizes = rotary.head_width, rotary.rotated, rotary.pairing, rotary.start
         self._launch(plan, x, out, *x.shape, *sizes, float(rotary.base))
 
-    def score(self, logits: Tensor, master: Tensor, targets: Tensor) -> Array:
+    def score(self, logits: DeviceTensor, master: DeviceTensor, targets: DeviceTensor) -> Array:
         rows, columns = logits.shape
         with self.scope():
             scores = self.runtime.pointer(rows * SCORE.itemsize)

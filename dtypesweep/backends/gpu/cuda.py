@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
+from dtypesweep.arguments import option
 from dtypesweep.backends.gpu import absence
 from dtypesweep.backends.gpu.driver import (
     Device,
@@ -26,7 +27,8 @@ _ABSENT = ("CUDA_ERROR_NO_DEVICE", "CUDA_ERROR_STUB_LIBRARY")
 
 
 def nvidia_target(name: str) -> Target:
-    return Target("cuda", name, 32, "mma" if int(name.removeprefix("sm_")) >= 80 else None)
+    matrix_cores = "mma" if int(name.removeprefix("sm_")) >= 80 else None
+    return Target("cuda", name, 32, matrix_cores, most_warps=16)
 
 
 def _bindings(name: str) -> Any:
@@ -50,7 +52,12 @@ def _checked(module: Any, name: str, *arguments: object) -> Any:
 
 class CudaDriver(Driver):
     vendor = "cuda"
-    trusts_cores = True
+    trusts_matrix_cores = True
+    compiler_cure = "NVRTC comes with the `cuda` extra"
+
+    @staticmethod
+    def parse_target(name: str) -> Target | None:
+        return nvidia_target(name) if re.fullmatch(r"sm_[0-9]{2,3}", name) else None
 
     def __init__(self) -> None:
         self._owned = ExitStack()
@@ -103,7 +110,7 @@ class CudaDriver(Driver):
         if number < _OLDEST_DRIVER:
             raise BackendError(
                 f"NVIDIA's driver is for CUDA {driver}, and cannot load code from NVRTC 13: "
-                "install driver 580 or later, or use --backend cpu"
+                f"install driver 580 or later, or use {option('backend', 'cpu')}"
             )
         return {"cuda_driver": driver, "nvrtc": self.compiler().removeprefix("NVRTC ")}
 
@@ -121,7 +128,7 @@ class CudaDriver(Driver):
         if int(target.name.removeprefix("sm_")) < oldest:
             raise TargetUnknown(
                 f"{target.name} is too old for {self.compiler()}, which needs sm_{oldest} or "
-                "later: use a newer GPU, or --backend cpu"
+                f"later: use a newer GPU, or {option('backend', 'cpu')}"
             )
         # Hopper's own matrix instructions are only in the target with an `a`.
         arch = "sm_90a" if target.name == "sm_90" else target.name
@@ -130,7 +137,7 @@ class CudaDriver(Driver):
     def compile(self, source: str, options: list[str]) -> tuple[bytes, str]:
         program = self._rtc("nvrtcCreateProgram", source.encode(), b"kernel.cu", 0, [], [])
         try:
-            flags = [option.encode() for option in options]
+            flags = [flag.encode() for flag in options]
             try:
                 self._rtc("nvrtcCompileProgram", program, len(flags), flags)
             except BackendError as error:

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+from dtypesweep.arguments import option
 from dtypesweep.errors import BackendError, InputError
 
+# The bindings are untyped.
 Handle = Any
+Argument = ctypes.Structure | ctypes.c_int | ctypes.c_float | ctypes.c_void_p
 
 
 class OutOfMemory(BackendError):
@@ -22,12 +25,15 @@ class TargetUnknown(BackendError):
 
 @dataclass(frozen=True)
 class Target:
-    """What code is compiled for. `cores` names its matrix instructions, if it has any."""
+    """The chip that code is compiled for."""
 
     vendor: str
     name: str
     wave: int
-    cores: str | None
+    # The name of its matrix instructions, if it has any.
+    matrix_cores: str | None
+    # The most warps that a block of linear_vector can have without running out of registers.
+    most_warps: int = 8
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,9 @@ class Resources:
 
 
 class Launch:
-    def __init__(self, function: Handle, blocks: int, threads: int, arguments: list[Any]) -> None:
+    def __init__(
+        self, function: Handle, blocks: int, threads: int, arguments: list[Argument]
+    ) -> None:
         self.function, self.blocks, self.threads = function, blocks, threads
         # The runtime is given only addresses, so both lists must outlive the call.
         self._arguments = arguments
@@ -72,11 +80,18 @@ class Driver(ABC):
 
     vendor: ClassVar[str]
     # Whether matrix-core kernels are the default, which takes a run on the vendor's hardware.
-    trusts_cores: ClassVar[bool]
+    trusts_matrix_cores: ClassVar[bool]
+    # How to get the vendor's compiler.
+    compiler_cure: ClassVar[str]
+
+    @staticmethod
+    @abstractmethod
+    def parse_target(name: str) -> Target | None:
+        """Returns None for a name that is not one of this vendor's."""
 
     @abstractmethod
     def device_count(self) -> int:
-        """At least one, or BackendUnavailable."""
+        """Raises BackendUnavailable if there is no device."""
 
     @abstractmethod
     def device(self, index: int) -> Device: ...
@@ -85,29 +100,29 @@ class Driver(ABC):
     def versions(self) -> dict[str, str]: ...
 
     def default_kernels(self, target: Target) -> str:
-        return "matrix" if target.cores and self.trusts_cores else "portable"
+        return "matrix" if target.matrix_cores and self.trusts_matrix_cores else "portable"
 
     def warnings(self) -> tuple[str, ...]:
         return ()
 
     def graph_warning(self, versions: dict[str, str]) -> str | None:
-        """What is known to be wrong with this release's graphs."""
+        """Says what is known to be wrong with this release's graphs."""
         return None
 
     @abstractmethod
     def library(self) -> str | None:
-        """The runtime library that has been loaded."""
+        """Names the runtime library that has been loaded."""
 
     @abstractmethod
     def compiler(self) -> str:
-        """Text that changes when the compiler does. Needs no device."""
+        """Gives text that changes when the compiler does. Needs no device."""
 
     @abstractmethod
     def options(self, target: Target) -> list[str]: ...
 
     @abstractmethod
     def compile(self, source: str, options: list[str]) -> tuple[bytes, str]:
-        """The code object and the log. Needs no device, and may kill the process."""
+        """Gives the code object and the log. Needs no device, and may kill the process."""
 
     @abstractmethod
     def resources(self, log: str) -> list[Resources]: ...
@@ -117,7 +132,7 @@ class Driver(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Also after an `open` that failed halfway."""
+        """Works also after an `open` that failed halfway."""
 
     @abstractmethod
     def free_bytes(self) -> int: ...
@@ -162,7 +177,7 @@ class Driver(ABC):
 
     @abstractmethod
     def timed_replay(self, graph: Graph) -> float:
-        """Seconds between two events on the stream."""
+        """Gives the seconds between two events on the stream."""
 
     @abstractmethod
     def replace_last_launch(self, graph: Graph, launch: Launch) -> None: ...
@@ -183,12 +198,12 @@ def choose_device(driver: Driver, count: int, index: int | None) -> Device:
     devices = [*map(driver.device, range(count))]
     if index is not None:
         present = ", ".join(f"{device.index} ({device.name})" for device in devices)
-        raise InputError(f"--device {index}: no such device; there is {present}")
+        raise InputError(f"{option('device', index)}: no such device; there is {present}")
     return next((device for device in devices if not device.integrated), devices[0])
 
 
 def loaded_libraries(prefix: str) -> list[Path]:
-    """The only way to see which file the system's loader chose."""
+    """This is the only way to see which file the system's loader chose."""
     maps = Path("/proc/self/maps")
     lines = maps.read_text(errors="replace").splitlines() if maps.exists() else []
     paths = {Path(line.split(maxsplit=5)[-1]) for line in lines}

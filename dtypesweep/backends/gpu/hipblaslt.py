@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from dtypesweep.backends.gpu.backend import GpuBackend
-from dtypesweep.backends.gpu.layout import Tensor
+from dtypesweep.backends.gpu.layout import DeviceTensor
 from dtypesweep.backends.gpu.rocm import RocmDriver, checked
 from dtypesweep.backends.gpu.rocm_install import bindings
 from dtypesweep.errors import BackendError, BackendUnavailable
@@ -45,7 +45,9 @@ def _find_algorithm(library: Any, *arguments: object) -> None:
         raise BackendUnavailable(absence)
 
 
-def linear_bias_relu(backend: GpuBackend, x: Tensor, w: Tensor, bias: Tensor, out: Tensor) -> None:
+def linear_bias_relu(
+    backend: GpuBackend, x: DeviceTensor, w: DeviceTensor, bias: DeviceTensor, out: DeviceTensor
+) -> None:
     """out = relu(x · wᵀ + bias). Read column-major, that is D = relu(Aᵀ B + bias) with A = w."""
     lt, handle = _open_library()
     blas, float32 = bindings("hipblas"), bindings("hip").hipDataType.HIP_R_32F

@@ -1,4 +1,4 @@
-"""Tensors and packed matrices as they lie on a device. kernels/packed.h describes the tiling."""
+"""Tensors and packed matrices as they lie on a device. kernels/formats/packed.h draws it."""
 
 import ctypes
 import math
@@ -12,10 +12,10 @@ from dtypesweep.formats.packing import pack
 from dtypesweep.formats.storage import Storage
 from dtypesweep.parallel import row_blocks, thread_map
 
-TEAM = 32
+WARP = 32
 TILE_ROWS = 8
 QUARTERS = 4
-STEP = 128
+K_TILE = 128
 
 
 def ceil_div(count: int, step: int) -> int:
@@ -23,15 +23,15 @@ def ceil_div(count: int, step: int) -> int:
 
 
 @dataclass(frozen=True)
-class Tensor:
+class DeviceTensor:
     address: int
     shape: tuple[int, int]
     stride: int
 
-    def __getitem__(self, index: tuple[slice, slice]) -> "Tensor":
+    def __getitem__(self, index: tuple[slice, slice]) -> "DeviceTensor":
         rows, columns = (range(size)[part] for size, part in zip(self.shape, index, strict=True))
         address = self.address + 4 * (rows.start * self.stride + columns.start)
-        return Tensor(address, (len(rows), len(columns)), self.stride)
+        return DeviceTensor(address, (len(rows), len(columns)), self.stride)
 
     @property
     def contiguous(self) -> bool:
@@ -49,18 +49,23 @@ class Tiling:
         return ceil_div(self.rows, TILE_ROWS)
 
     @property
-    def steps(self) -> int:
-        return ceil_div(self.columns, STEP)
+    def k_tiles(self) -> int:
+        return ceil_div(self.columns, K_TILE)
 
     @property
     def groups(self) -> int:
-        """Of a padded row. One scale for the tensor is repeated for each row."""
-        return ceil_div(self.steps * STEP, self.storage.group or self.steps * STEP)
+        """Counts those of a padded row. One scale for the tensor is repeated for each row."""
+        return ceil_div(self.k_tiles * K_TILE, self.storage.group or self.k_tiles * K_TILE)
+
+    @property
+    def run_codes(self) -> int:
+        """Counts the codes that a thread holds in registers at once."""
+        return 32 if self.storage.dtype.bits % 16 else 8
 
     @property
     def runs(self) -> int:
-        """Of one padded row."""
-        return self.steps * QUARTERS * (1 if self.storage.dtype.bits <= 8 else 4)
+        """Counts those of one padded row."""
+        return self.k_tiles * K_TILE // self.run_codes
 
     @property
     def scale_count(self) -> int:
@@ -69,33 +74,39 @@ class Tiling:
     @property
     def sizes(self) -> tuple[int, int, int]:
         """Bytes of codes, scales and offsets."""
-        family = self.storage.family
-        codes = self.tiles * TILE_ROWS * self.steps * STEP * family.bits // 8
+        element = self.storage.element
+        codes = self.tiles * TILE_ROWS * self.k_tiles * K_TILE * element.bits // 8
         return (
             codes,
-            self.scale_count * family.scale_bytes,
-            self.scale_count * 4 * family.has_offset,
+            self.scale_count * element.scale_bytes,
+            self.scale_count * 4 * element.has_offset,
         )
 
 
 @dataclass(frozen=True)
-class Matrix:
+class DeviceMatrix:
     tiling: Tiling
     addresses: tuple[int, ...]
 
+    @property
+    def dtype(self) -> str:
+        return self.tiling.storage.dtype.name
+
 
 def _tiled_codes(encoded: Encoded, tiling: Tiling) -> Array:
-    family = tiling.storage.family
-    load_words = math.gcd(family.bits, 4)
-    loads = family.bits // load_words
-    tiled = np.empty((tiling.tiles, tiling.steps, loads, TILE_ROWS, QUARTERS, load_words), "<u4")
+    element = tiling.storage.element
+    load_words = math.gcd(element.bits, 4)
+    loads = element.bits // load_words
+    tiled = np.empty((tiling.tiles, tiling.k_tiles, loads, TILE_ROWS, QUARTERS, load_words), "<u4")
 
     def tile_block(rows: slice) -> None:
         tiles = slice(rows.start // TILE_ROWS, ceil_div(rows.stop, TILE_ROWS))
-        padded = np.zeros((len(tiled[tiles]) * TILE_ROWS, tiling.steps * STEP), family.code_type)
+        padded = np.zeros(
+            (len(tiled[tiles]) * TILE_ROWS, tiling.k_tiles * K_TILE), element.code_type
+        )
         padded[: rows.stop - rows.start, : tiling.columns] = codes_of(encoded, rows)
-        words = pack(padded, family.bits).view("<u4")
-        by_slot = words.reshape(-1, TILE_ROWS, tiling.steps, QUARTERS, loads, load_words)
+        words = pack(padded, element.bits).view("<u4")
+        by_slot = words.reshape(-1, TILE_ROWS, tiling.k_tiles, QUARTERS, loads, load_words)
         tiled[tiles] = by_slot.transpose(0, 2, 4, 1, 3, 5)
 
     thread_map(tile_block, row_blocks(tiling.rows, tiling.columns))
@@ -139,10 +150,10 @@ class Range(ctypes.Structure):
     _fields_ = (("low", ctypes.c_float), ("high", ctypes.c_float))
 
 
-def view(tensor: Tensor | None) -> View:
+def view(tensor: DeviceTensor | None) -> View:
     return View() if tensor is None else View(tensor.address, tensor.stride)
 
 
-def packed(matrix: Matrix) -> Packed:
+def packed(matrix: DeviceMatrix) -> Packed:
     tiling = matrix.tiling
-    return Packed(matrix.addresses, (tiling.rows, tiling.columns, tiling.steps, tiling.groups))
+    return Packed(matrix.addresses, (tiling.rows, tiling.columns, tiling.k_tiles, tiling.groups))

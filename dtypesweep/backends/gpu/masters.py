@@ -4,7 +4,7 @@ import weakref
 from contextlib import ExitStack, suppress
 
 from dtypesweep.backends.gpu.driver import OutOfMemory
-from dtypesweep.backends.gpu.layout import Tensor
+from dtypesweep.backends.gpu.layout import DeviceTensor
 from dtypesweep.backends.gpu.runtime import Runtime
 from dtypesweep.formats.codec import MatrixSource
 from dtypesweep.parallel import row_blocks
@@ -19,17 +19,19 @@ class Masters:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._room = int(runtime.driver.free_bytes() * _SHARE_OF_FREE_MEMORY)
-        self._kept: weakref.WeakKeyDictionary[MatrixSource, Tensor] = weakref.WeakKeyDictionary()
+        self._kept: weakref.WeakKeyDictionary[MatrixSource, DeviceTensor] = (
+            weakref.WeakKeyDictionary()
+        )
         self._frees = ExitStack()
 
-    def fetch(self, source: MatrixSource) -> Tensor:
-        """Good until the scope ends or more memory is taken, which may drop what is kept."""
+    def fetch(self, source: MatrixSource) -> DeviceTensor:
+        """It is good until the scope ends or more memory is taken, which may drop what is kept."""
         if source in self._kept:
             return self._kept[source]
         rows, columns = source.shape
         size = 4 * rows * columns
         kept = self._reserve(size)
-        tensor = Tensor(kept or self._runtime.memory.take(size), (rows, columns), columns)
+        tensor = DeviceTensor(kept or self._runtime.memory.take(size), (rows, columns), columns)
         for block in row_blocks(rows, columns, _UPLOAD_ELEMENTS):
             self._runtime.put(tensor[block, :].address, source.read(block))
         if kept:
@@ -46,7 +48,7 @@ class Masters:
         return None
 
     def drop(self) -> None:
-        """For good: memory that ran out once would run out again."""
+        """Nothing is kept again, since memory that ran out once would run out again."""
         self._kept.clear()
         self._room = 0
         self._frees.close()

@@ -4,24 +4,22 @@ import functools
 from dataclasses import dataclass
 
 from dtypesweep.backends.gpu.driver import Target
-from dtypesweep.backends.gpu.layout import STEP, TEAM, Tiling, ceil_div
+from dtypesweep.backends.gpu.layout import K_TILE, WARP, Tiling, ceil_div
 from dtypesweep.backends.gpu.source import Program
 from dtypesweep.formats.storage import Storage
 
 BFLOAT16_BITS = 8
 INPUT_TERMS = 3
-_CORE_ROWS = 16
+_MATRIX_CORE_ROWS = 16
 _BLOCK_THREADS = 256
 _TILED_SIDE = 128
 # Up to this many tokens, reading the weights once for each is the quickest way.
 _VECTOR_TOKENS = {"portable": 8, "matrix": 2}
 _FEW_TOKENS = 16
-_LEAST_PART_STEPS = 4
+_LEAST_K_TILES_PER_SPLIT = 4
 # A short matrix gets fewer rows a block, until there are this many blocks.
 _LEAST_BLOCKS = 128
-_LEAST_TEAMS = 4
-# Teams that a processor runs at once. On gfx906 a block of 16 would leave too few registers.
-_MOST_TEAMS = {"cuda": 16, "rocm": 8}
+_LEAST_WARPS = 4
 # Weights beyond this would push each other out of the cache before they were used.
 PREFETCH_BYTES = 16 << 20
 
@@ -35,49 +33,50 @@ class Plan:
 
 @dataclass(frozen=True)
 class LinearPlan(Plan):
-    parts: int = 1
-    part_steps: int = 0
+    # Split-K: this many blocks share each output, and sum_parts adds up what they leave.
+    splits: int = 1
+    k_tiles_per_split: int = 0
     block_tokens: int = 1
 
 
 def format_program(file: str, storage: Storage, **definitions: int) -> Program:
-    device_type = storage.family.device_type
+    device_type = storage.element.device_type
     return Program.of(file, FORMAT=device_type, GROUP=storage.group or 0, **definitions)
 
 
 def _vector(tiling: Tiling, tokens: int, target: Target, processors: int) -> LinearPlan:
     bits = tiling.storage.dtype.bits
-    run_words = bits if bits <= 8 else bits // 4
+    run_words = tiling.run_codes * bits // 32
     row_tiles = 4 if run_words <= 6 else 2 if run_words <= 8 else 1
     while row_tiles > 1 and tiling.tiles * tokens < row_tiles * _LEAST_BLOCKS:
         row_tiles //= 2
     blocks = ceil_div(tiling.tiles, row_tiles) * tokens
-    # As many teams as can run at once, and then no more than share the steps evenly.
-    most = _MOST_TEAMS[target.vendor]
-    teams = max(_LEAST_TEAMS, most // ceil_div(blocks, processors))
-    teams = ceil_div(tiling.steps, ceil_div(tiling.steps, teams))
-    program = format_program("linear_vector", tiling.storage, ROW_TILES=row_tiles, MOST_TEAMS=most)
-    return LinearPlan(program, blocks, teams * TEAM)
+    # As many warps as can run at once, and then no more than share the K-tiles evenly.
+    most = target.most_warps
+    warps = max(_LEAST_WARPS, most // ceil_div(blocks, processors))
+    warps = ceil_div(tiling.k_tiles, ceil_div(tiling.k_tiles, warps))
+    program = format_program("linear_vector", tiling.storage, ROW_TILES=row_tiles, MOST_WARPS=most)
+    return LinearPlan(program, blocks, warps * WARP)
 
 
-def _split(
+def _split_k(
     program: Program, tiling: Tiling, tokens: int, block: tuple[int, int], wanted_blocks: int
 ) -> LinearPlan:
     blocks = ceil_div(tokens, block[0]) * ceil_div(tiling.rows, block[1])
-    parts = max(1, min(wanted_blocks // blocks, tiling.steps // _LEAST_PART_STEPS))
-    part_steps = ceil_div(tiling.steps, parts)
-    parts = ceil_div(tiling.steps, part_steps)
-    return LinearPlan(program, blocks * parts, _BLOCK_THREADS, parts, part_steps, block[0])
+    splits = max(1, min(wanted_blocks // blocks, tiling.k_tiles // _LEAST_K_TILES_PER_SPLIT))
+    k_tiles_per_split = ceil_div(tiling.k_tiles, splits)
+    splits = ceil_div(tiling.k_tiles, k_tiles_per_split)
+    return LinearPlan(program, blocks * splits, _BLOCK_THREADS, splits, k_tiles_per_split, block[0])
 
 
 def _weight_terms(storage: Storage) -> tuple[int, bool]:
-    """How many bfloat16 terms a weight takes, and whether its scale is left for the sums."""
-    family = storage.family
-    level_terms = ceil_div(family.level_bits, BFLOAT16_BITS)
+    """Says how many bfloat16 terms a weight takes, and whether its scale is left for the sums."""
+    element = storage.element
+    level_terms = ceil_div(element.level_bits, BFLOAT16_BITS)
     # No scale, or a power of two, adds no significant bits.
-    if family.scale_bytes < 4:
+    if element.scale_bytes < 4:
         return level_terms, False
-    if level_terms == 1 and (storage.group or STEP) % STEP == 0:
+    if level_terms == 1 and (storage.group or K_TILE) % K_TILE == 0:
         return 1, True
     return INPUT_TERMS, False
 
@@ -85,12 +84,12 @@ def _weight_terms(storage: Storage) -> tuple[int, bool]:
 def _matrix(tiling: Tiling, tokens: int, target: Target, processors: int) -> LinearPlan:
     terms, scale_sums = _weight_terms(tiling.storage)
     # A lane of WMMA holds two or four times the operands, and has registers for only one tile.
-    one_tile = str(target.cores).startswith("wmma")
+    one_tile = str(target.matrix_cores).startswith("wmma")
     few = one_tile or tokens <= 2 * _FEW_TOKENS
     row_tiles = 2 if terms == 1 and not one_tile else 1
     block_tokens = _FEW_TOKENS if few else 64
     resident = (
-        2 if few and tiling.storage.dtype.bits <= 4 and not tiling.storage.family.has_offset else 1
+        2 if few and tiling.storage.dtype.bits <= 4 and not tiling.storage.element.has_offset else 1
     )
     program = format_program(
         "linear_matrix",
@@ -101,8 +100,8 @@ def _matrix(tiling: Tiling, tokens: int, target: Target, processors: int) -> Lin
         SCALE_SUMS=int(scale_sums),
         RESIDENT_BLOCKS=resident,
     )
-    block_rows = _BLOCK_THREADS // target.wave * row_tiles * _CORE_ROWS
-    return _split(program, tiling, tokens, (block_tokens, block_rows), resident * processors)
+    block_rows = _BLOCK_THREADS // target.wave * row_tiles * _MATRIX_CORE_ROWS
+    return _split_k(program, tiling, tokens, (block_tokens, block_rows), resident * processors)
 
 
 @functools.lru_cache(1024)
@@ -114,7 +113,7 @@ def linear(
     if kernels == "matrix":
         return _matrix(tiling, tokens, target, processors)
     program = format_program("linear_tiled", tiling.storage)
-    return _split(program, tiling, tokens, (_TILED_SIDE, _TILED_SIDE), 2 * processors)
+    return _split_k(program, tiling, tokens, (_TILED_SIDE, _TILED_SIDE), 2 * processors)
 
 
 def split_inputs(block_tokens: int) -> Program:

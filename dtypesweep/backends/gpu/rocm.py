@@ -25,12 +25,12 @@ from dtypesweep.errors import BackendError
 
 _RUNTIME = "libamdhip64.so"
 _OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
-_CORES = {"gfx90a|gfx94.|gfx950": "mfma", "gfx11[05].": "wmma11", "gfx120.": "wmma12"}
+_MATRIX_CORES = {"gfx90a|gfx94.|gfx950": "mfma", "gfx11[05].": "wmma11", "gfx120.": "wmma12"}
 
 
 def amd_target(name: str) -> Target:
     chip = name.partition(":")[0]
-    cores = next((kind for chips, kind in _CORES.items() if re.fullmatch(chips, chip)), None)
+    cores = next((kind for chips, kind in _MATRIX_CORES.items() if re.fullmatch(chips, chip)), None)
     return Target("rocm", chip, 32 if re.fullmatch("gfx1...", chip) else 64, cores)
 
 
@@ -54,7 +54,12 @@ def checked(module: Any, name: str, *arguments: object) -> Any:
 
 class RocmDriver(Driver):
     vendor = "rocm"
-    trusts_cores = False
+    trusts_matrix_cores = False
+    compiler_cure = "set ROCM_PATH to a ROCm with hipRTC (scripts/get-toolchain fetches one)"
+
+    @staticmethod
+    def parse_target(name: str) -> Target | None:
+        return amd_target(name) if re.fullmatch(r"gfx[0-9a-f]{3,4}(:\w+[+-])*", name) else None
 
     def __init__(self) -> None:
         self._owned = ExitStack()

@@ -32,7 +32,7 @@ def preload_cpp_runtime() -> None:
 
 
 def _system_folders() -> list[Path]:
-    """Where ROCm's own packages go, and where the system's loader looks."""
+    """Gives where ROCm's own packages go, and where the system's loader looks."""
     folders = [] if _named_root() else sorted(Path("/opt").glob("rocm*/lib"))
     for listing in sorted(Path("/etc/ld.so.conf.d").glob("*.conf")):
         with suppress(OSError):
@@ -95,7 +95,7 @@ def _library_lookup() -> Callable[..., bytes]:
 
 
 def library_path(name: str) -> str:
-    """The file that hip-python opens, or a bare name for the system's loader to find."""
+    """Gives the file that hip-python opens, or a bare name for the system's loader to find."""
     return os.fsdecode(_library_lookup()(name))
 
 

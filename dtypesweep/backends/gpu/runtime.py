@@ -4,30 +4,32 @@ import ctypes
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dtypesweep.arrays import Array
 from dtypesweep.backends.base import Recording, Work
 from dtypesweep.backends.gpu.compiler import Compiler
-from dtypesweep.backends.gpu.driver import Device, Driver, Graph, Handle, Launch
-from dtypesweep.backends.gpu.layout import Matrix, Tensor, ceil_div, packed, view
+from dtypesweep.backends.gpu.driver import Argument, Device, Driver, Graph, Handle, Launch
+from dtypesweep.backends.gpu.layout import DeviceMatrix, DeviceTensor, ceil_div, packed, view
 from dtypesweep.backends.gpu.memory import Memory
 from dtypesweep.backends.gpu.plans import Plan
 from dtypesweep.backends.gpu.source import Program
 from dtypesweep.errors import BackendError
 
+Operand = Argument | DeviceTensor | DeviceMatrix | int | float | None
+
 
 def over(program: Program, threads: int, block: int = 256) -> Plan:
-    """Enough blocks for that many threads."""
+    """Plans enough blocks for that many threads."""
     return Plan(program, ceil_div(threads, block), block)
 
 
-def _argument(value: Any) -> Any:
-    if value is None or isinstance(value, Tensor):
+def _argument(value: Operand) -> Argument:
+    if value is None or isinstance(value, DeviceTensor):
         return view(value)
-    if isinstance(value, Matrix):
+    if isinstance(value, DeviceMatrix):
         return packed(value)
     if isinstance(value, int):
         return ctypes.c_int(value)
@@ -66,7 +68,7 @@ class Runtime:
             self._functions[program, name] = self.driver.function(self._modules[program], name)
         return self._functions[program, name]
 
-    def launch(self, plan: Plan, *arguments: Any, kernel: str | None = None) -> None:
+    def launch(self, plan: Plan, *arguments: Operand, kernel: str | None = None) -> None:
         """The kernel is named as its file is, unless the file has several."""
         function = self._function(plan.program, kernel or plan.program.file)
         self._submit(Launch(function, plan.blocks, plan.threads, [*map(_argument, arguments)]))
@@ -79,7 +81,7 @@ class Runtime:
         if array.size:
             self.driver.upload(address, array.ctypes.data, array.nbytes)
 
-    def get(self, address: int | None, shape: int | tuple[int, ...], dtype: Any) -> Array:
+    def get(self, address: int | None, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
         array = np.empty(shape, dtype)
         if array.size:
             self.driver.download(array.ctypes.data, address or 0, array.nbytes)

@@ -17,6 +17,8 @@ KERNEL_FOLDER = next(
 
 @dataclass(frozen=True)
 class Program:
+    """`file` is the name of a .hip file anywhere under kernels/, less its ending."""
+
     file: str
     definitions: tuple[tuple[str, int | str], ...] = ()
 
@@ -30,14 +32,17 @@ class Program:
     def source(self, target: Target) -> str:
         definitions = (("WAVE", target.wave), *self.definitions)
         lines = [f"#define {name} {value}\n" for name, value in definitions]
-        return "".join(lines) + _expanded(f"{self.file}.hip")
+        (path,) = KERNEL_FOLDER.rglob(f"{self.file}.hip")
+        return "".join(lines) + _expanded(path.relative_to(KERNEL_FOLDER).as_posix(), target.vendor)
 
 
 @functools.cache
-def _expanded(name: str) -> str:
+def _expanded(name: str, vendor: str) -> str:
+    """Paths start at kernels/, and VENDOR within one stands for the target's vendor."""
+
     def include(match: re.Match[str]) -> str:
         line = match.string.count("\n", 0, match.end()) + 2
-        return f'{_expanded(match[1])}#line {line} "{name}"'
+        return f'{_expanded(match[1].replace("VENDOR", vendor), vendor)}#line {line} "{name}"'
 
     text = (KERNEL_FOLDER / name).read_text(encoding="utf-8")
     return f'#line 1 "{name}"\n' + re.sub(r'^#include "(.+)"$', include, text, flags=re.M)

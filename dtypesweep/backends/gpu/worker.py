@@ -47,7 +47,7 @@ class Worker:
         return self._process.poll() is None
 
     def compile(self, source: str) -> tuple[bytes, str]:
-        """The code object and the log."""
+        """Gives the code object and the log."""
         try:
             pickle.dump(source, self._requests)
             self._requests.flush()
@@ -72,7 +72,7 @@ class Worker:
         return BackendError(f"the compiler {ending}{detail}")
 
     def kill(self) -> None:
-        """Safe while another thread waits in `compile`."""
+        """This is safe while another thread waits in `compile`."""
         self._process.kill()
 
     def close(self) -> None:

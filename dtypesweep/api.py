@@ -1,0 +1,173 @@
+"""The public functions that run models: `build_model`, `mount` and `sweep`."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dtypesweep.arguments import check_callback
+from dtypesweep.arrays import Array, as_array
+from dtypesweep.backends.select import BackendRequest, Skip, open_backend
+from dtypesweep.commands.sweep.budget import Budget, parse_size
+from dtypesweep.commands.sweep.command import check_budget, run_sweep
+from dtypesweep.commands.sweep.records import Report, Row
+from dtypesweep.errors import BackendUnavailable, InputError
+from dtypesweep.formats.registry import select_dtypes
+from dtypesweep.measure.evaluate import hidden_passes
+from dtypesweep.measure.workload import Overrides, PathLike, WorkloadRequest
+from dtypesweep.models.blocks.smoke import run_smoke
+from dtypesweep.models.language import LanguageModel, Schedule
+from dtypesweep.models.mounted import MountedWeights
+from dtypesweep.models.stored import StoredModel
+
+
+class Model:
+    """A model in a dtype, from `build_model`. Weights are encoded when it is mounted."""
+
+    def __init__(self, stored: StoredModel, dtype: str) -> None:
+        self._stored = stored
+        self.dtype = dtype
+        self.weight_bytes = stored.weight_bytes
+        self.model_bytes = stored.model_bytes
+
+
+def build_model(
+    model: PathLike = "smoke",
+    dtype: str = "float32",
+    *,
+    scale: str | None = None,
+    fit: str = "absmax",
+    overrides: Overrides = (),
+    seed: int | None = None,
+    d_model: int | None = None,
+    revision: str | None = None,
+) -> Model:
+    """`model` is `smoke`, a preset, a path or a hub id."""
+    request = WorkloadRequest(model, seed, d_model, revision=revision, scale=scale, fit=fit)
+    recipe = replace(request, overrides=overrides).recipe()
+    return Model(recipe.model(dtype), recipe.storage(dtype).dtype.name)
+
+
+class Mounted:
+    """A model whose packed weights are on a backend, from `mount`."""
+
+    def __init__(self, weights: MountedWeights) -> None:
+        self._weights: MountedWeights | None = weights
+        self._last_shape: tuple[int, ...] = ()
+        self.backend = weights.backend.identity.backend
+
+    def forward(self, x: ArrayLike) -> Array:
+        """Takes token ids [batch, tokens] to logits, or for smoke, [batch, tokens, width]."""
+        if self._weights is None:
+            raise InputError("the model is no longer mounted: call forward inside `with mount`")
+        x, architecture = as_array(x, "x"), self._weights.model.master.architecture
+        if x.shape != self._last_shape:
+            self._weights.backend.trim()  # or each new length would keep buffers of its own
+            self._last_shape = x.shape
+        if architecture.family == "smoke":
+            if (
+                x.ndim != 3
+                or x.shape[2] != architecture.width
+                or not x.size
+                or x.dtype.kind not in "fiu"
+            ):
+                raise InputError(
+                    f"x must be numbers [batch, tokens, {architecture.width}], not {x.shape}"
+                )
+            return run_smoke(self._weights, x.astype(np.float32))
+        if x.ndim != 2 or not x.size or x.dtype.kind not in "iu":
+            raise InputError(f"x must be token ids [batch, tokens], not {x.dtype} {x.shape}")
+        if x.min() < 0 or x.max() >= architecture.vocabulary:
+            raise InputError(f"token ids must be from 0 to {architecture.vocabulary - 1}")
+        return _logits_of(LanguageModel(self._weights), x.astype(np.int32))
+
+
+def _logits_of(network: LanguageModel, tokens: Array) -> Array:
+    backend, architecture = network.backend, network.architecture
+    schedule = Schedule.of(backend, architecture, tokens.shape[0], tokens.shape[1], None)
+    logits = np.empty((tokens.size, architecture.vocabulary), np.float32)
+    with closing(hidden_passes(network, schedule, tokens)) as passes:
+        for one_pass, hidden in passes:
+            for _, rows in network.logit_blocks(one_pass):
+                with network.head() as head:
+                    block = backend.empty(rows.stop - rows.start, architecture.vocabulary)
+                    backend.linear(hidden[rows, :], head.matrices["head"], block)
+                    logits[one_pass.tokens][rows] = backend.read(block)
+    return logits.reshape(*tokens.shape, -1)
+
+
+def mount(
+    model: Model, backend: str = "auto", *, device: int | None = None, kernels: str | None = None
+) -> AbstractContextManager[Mounted]:
+    """Raises BackendUnavailable when a backend that was named cannot be had."""
+    if not isinstance(model, Model):
+        raise InputError(f"mount takes what build_model returns, not a {type(model).__name__}")
+    return _mounted(model, BackendRequest(backend, device, kernels))
+
+
+@contextmanager
+def _mounted(model: Model, backend_request: BackendRequest) -> Iterator[Mounted]:
+    opened, skipped = open_backend(backend_request)
+    if opened is None:
+        raise BackendUnavailable(skipped[0].reason, skipped[0].cure)
+    with opened:
+        mounted = Mounted(MountedWeights(opened, model._stored).mount_all())
+        try:
+            yield mounted
+        finally:
+            mounted._weights = None
+
+
+def sweep(
+    dtype: str | Iterable[str] = "all",
+    *,
+    model: PathLike = "smoke",
+    text: PathLike | None = None,
+    scale: str | None = None,
+    fit: str = "absmax",
+    overrides: Overrides = (),
+    seed: int | None = None,
+    d_model: int | None = None,
+    seq_len: int | None = None,
+    batch: int | None = None,
+    max_tokens: int | None = None,
+    tokenizer: PathLike | None = None,
+    revision: str | None = None,
+    backend: str = "auto",
+    device: int | None = None,
+    kernels: str | None = None,
+    require_gpu: bool = False,
+    verify: str = "sample",
+    max_kl: float | None = None,
+    max_ppl_increase: float | None = None,
+    max_size: int | str | None = None,
+    on_skip: Callable[[Skip], None] | None = None,
+    on_row: Callable[[Row], None] | None = None,
+) -> Report:
+    """Runs the model in each dtype. Arguments are the command's options; `text` is a path.
+
+    Bad arguments and files raise InputError. What goes wrong with a dtype is in its row.
+    """
+    chosen = select_dtypes(dtype)
+    backend_request = BackendRequest(backend, device, kernels, require_gpu, on_skip)
+    size_limit = parse_size(max_size) if isinstance(max_size, str) else max_size
+    budget = Budget(max_kl, max_ppl_increase, size_limit)
+    check_callback("on_row", on_row)
+    request = WorkloadRequest(
+        model=model,
+        seed=seed,
+        d_model=d_model,
+        seq_len=seq_len,
+        batch=batch,
+        text=text,
+        tokenizer=tokenizer,
+        revision=revision,
+        max_tokens=max_tokens,
+        scale=scale,
+        fit=fit,
+        overrides=overrides,
+    )
+    check_budget(budget, request, verify)
+    return run_sweep(request.load(), chosen, backend_request, verify, budget, on_row)

@@ -1,0 +1,42 @@
+"""Operations that are about to be run, described just well enough to compile them ahead."""
+
+from dataclasses import dataclass
+
+from dtypesweep.formats.storage import Storage
+
+
+@dataclass(frozen=True)
+class EncodeShape:
+    storage: Storage
+
+
+@dataclass(frozen=True)
+class EmbedShape:
+    storage: Storage
+
+
+@dataclass(frozen=True)
+class LinearShape:
+    storage: Storage
+    tokens: int
+    rows: int
+    columns: int
+    # None stands for the backend's own set of kernels.
+    kernels: str | None = None
+
+
+@dataclass(frozen=True)
+class ConvShape:
+    taps: int
+    length: int
+
+
+@dataclass(frozen=True)
+class ScanShape:
+    states: int
+    shared_decay: bool
+    length: int
+
+
+# An operator that has only one variant is given by its name, such as "rmsnorm".
+Shape = EncodeShape | EmbedShape | LinearShape | ConvShape | ScanShape | str

@@ -1,0 +1,18 @@
+"""The GPU vendors, one row each. This module imports nothing heavy, so that help is quick."""
+
+from dtypesweep.backends.gpu.rocm_install import preload_cpp_runtime
+
+# A backend's name, to its title, in the order that `auto` tries them. The name is also that of its
+# driver's module in backends/gpu, and of its folder in kernels/vendors.
+VENDORS = {
+    "rocm": "ROCm",
+    "cuda": "CUDA",
+}
+BACKENDS = (*VENDORS, "cpu")
+# The two sets of linear kernels: plain float32 arithmetic, or matrix cores.
+KERNEL_SETS = ("portable", "matrix")
+
+
+def prepare_process() -> None:
+    """Call this before NumPy is imported."""
+    preload_cpp_runtime()

@@ -1,0 +1,128 @@
+"""A checkpoint, in any of its layouts, as master weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from dtypesweep.checkpoints.config import Config, as_written
+from dtypesweep.checkpoints.identity import checkpoint_identity
+from dtypesweep.checkpoints.infer import infer_architecture
+from dtypesweep.checkpoints.locate import (
+    Location,
+    find_config,
+    find_named,
+    find_weights,
+    shard_names,
+)
+from dtypesweep.checkpoints.names import find_model
+from dtypesweep.checkpoints.repository import Repository
+from dtypesweep.checkpoints.safetensors_file import read_safetensors
+from dtypesweep.checkpoints.tensor_file import FileTensor, FileTensors, FloatTensor, RemoteTensor
+from dtypesweep.checkpoints.torch_file import read_torch
+from dtypesweep.errors import InputError
+from dtypesweep.files import read_json_object, refuse_impostor
+from dtypesweep.parallel import row_blocks
+from dtypesweep.spec.architecture import EMBEDDING, HEAD
+from dtypesweep.spec.master import Master, MasterTensor
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Checkpoint(Master):
+    """Master weights that came from files, beside which there may be a tokenizer."""
+
+    repository: Repository
+
+
+def _read_file(path: Path) -> FileTensors:
+    # By content, since weights that are renamed keep their format. Safetensors is a length and
+    # then a JSON object.
+    start = refuse_impostor(path)
+    is_safetensors = start[8:9] == b"{" or path.suffix == ".safetensors"
+    return read_safetensors(path) if is_safetensors and start[:4] != b"PK\3\4" else read_torch(path)
+
+
+def _read_weights(repository: Repository, path: Path) -> tuple[FileTensors, list[Path]]:
+    """Gives the tensors, and the files that were read for them."""
+    if path.suffix.lower() != ".json":
+        return _read_file(path), [path]
+    shard_of, files = shard_names(path), [path]
+    tensors: FileTensors = {}
+    for name in sorted(set(shard_of.values())):
+        files.append(shard := find_named(repository, name, path))
+        held = _read_file(shard)
+        for tensor in (tensor for tensor, file in shard_of.items() if file == name):
+            if tensor not in held:
+                raise InputError(f"{shard} lacks {tensor!r}, which its index puts there")
+        tensors |= {k: v for k, v in held.items() if shard_of.get(k, name) == name}
+    return tensors, files
+
+
+def _equal(first: FileTensor, second: FileTensor) -> bool:
+    if first.shape != second.shape or len(first.shape) != 2:
+        return False
+    blocks = [] if first == second else row_blocks(*first.shape)
+    return all(np.array_equal(first.rows(rows), second.rows(rows)) for rows in blocks)
+
+
+def _tie_head(
+    model: dict[str, FloatTensor],
+    config: Config,
+    source: str,
+    equal: Callable[[FloatTensor, FloatTensor], bool],
+) -> None:
+    """Leaves a head only where it is not the embedding."""
+    untied = {key: value for key, value in config.stated("tied").items() if not value}
+    if untied and HEAD not in model:
+        raise InputError(
+            f"{source} has no tensor {HEAD!r}, though its config says {as_written(untied)}: "
+            "save the model with its head, or if the head is the embedding, correct the config"
+        )
+    if HEAD in model and EMBEDDING not in model and not untied:
+        # safetensors keeps only one name of a shared tensor, and it may be the head's.
+        model[EMBEDDING] = model.pop(HEAD)
+    elif HEAD in model and EMBEDDING in model and equal(model[HEAD], model[EMBEDDING]):
+        del model[HEAD]
+
+
+def _usual_shape(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """MLX stores a convolution as [channels, taps, 1], which holds the values in the same order."""
+    if name.endswith("conv1d.weight") and len(shape) > 1 and shape[2:] in ((), (1,)):
+        return shape[0], 1, shape[1]
+    return shape
+
+
+def load_checkpoint(source: str, location: Location, headers_only: bool) -> Checkpoint:
+    repository, config_path = location.repository, find_config(location)
+    warnings: list[str] = []
+    # The tokenizer counts even in a run with no text, since the checkpoint is broken without it.
+    files = [config_path, config_path.with_name("tokenizer.json")]
+    config = Config(read_json_object(config_path), config_path, warnings.append)
+    model: dict[str, FileTensor] | dict[str, RemoteTensor]
+    if headers_only and (shapes := repository.remote_shapes()):
+        remote = {name: RemoteTensor(shape) for name, shape in shapes.items()}
+        model = find_model(remote, source, warnings.append)
+        _tie_head(model, config, source, lambda *_: any(config.stated("tied").values()))
+    else:
+        held, read = _read_weights(repository, find_weights(location, config, config_path))
+        files += read
+        model = find_model(held, source, warnings.append)
+        _tie_head(model, config, source, _equal)
+    shapes = {name: _usual_shape(name, tensor.shape) for name, tensor in model.items()}
+    architecture = infer_architecture(shapes, config, source)
+    tensors = {
+        k: MasterTensor(k, shape, model[k].rows) for k, shape in architecture.shapes().items()
+    }
+    identity = architecture.family
+    if not headers_only:
+        identity = checkpoint_identity(architecture, tensors.values(), source)
+    return Checkpoint(
+        source,
+        identity,
+        architecture,
+        tensors,
+        repository=repository,
+        files=tuple(files),
+        warnings=tuple(warnings),
+    )

@@ -1,0 +1,94 @@
+"""Finds the model among a file's tensors by its structure, and gives them transformers' names."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+
+from dtypesweep.checkpoints.tensor_file import FloatTensor, OtherTensor
+from dtypesweep.errors import InputError
+from dtypesweep.spec.architecture import EMBEDDING, FINAL_NORM, HEAD
+
+_BACKBONE = "backbone."
+# Parts that can stand anywhere in a name: from torch.compile, FSDP, activation checkpointing,
+# and a module that was pickled whole.
+_WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+_WRAPPERS |= {"_modules", "_parameters", "_buffers"}
+_SYNONYMS = {
+    "backbone.embedding.weight": EMBEDDING,
+    "backbone.embed_tokens.weight": EMBEDDING,
+    "backbone.norm.weight": FINAL_NORM,
+    "backbone.lm_head.weight": HEAD,
+}
+_A_LAYER = re.compile(r"(|.*\.)layers\.\d+\.mixer\.A_log")
+# What a trainer saves beside the weights, some of it under the weights' own names.
+_TRAINING_STATE = re.compile(
+    r"(^|[._])(opt|optim|optimizers?|schedulers?|scaler|rng|random|callbacks|ema|swa|avg|grads?)[._]",
+    re.IGNORECASE,
+)
+
+
+def _some(names: Iterable[str]) -> str:
+    listed = [repr(name[:90]) for name in names]
+    return ", ".join(listed[:4]) + (f" and {len(listed) - 4} more" if listed[4:] else "")
+
+
+def _unwrapped(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def _backbone_prefix(names: list[str], source: str, warn: Callable[[str], None]) -> str:
+    """Gives what stands before `layers.0` in the model's names."""
+    if adapter := next((name for name in names if ".lora_" in name), None):
+        raise InputError(
+            f"{source} holds a LoRA adapter ({adapter[:120]!r}): merge it into its base model, "
+            "as with PEFT's merge_and_unload, and save that"
+        )
+    prefixes = list({found[1]: None for name in names if (found := _A_LAYER.fullmatch(name))})
+    if not prefixes:
+        raise InputError(
+            f"{source} has no Mamba layer (a tensor such as 'layers.0.mixer.A_log'); "
+            f"it has {_some(names) or 'no tensors'}"
+        )
+    if len(prefixes) == 1:
+        return prefixes[0]
+    trained = [prefix for prefix in prefixes if not _TRAINING_STATE.search(prefix)]
+    if len(trained) != 1:
+        raise InputError(f"{source} holds several models, {_some(prefixes)}: save one by itself")
+    warn(f"{source} holds the weights under {_some(prefixes)}; {trained[0]!r} is what was read")
+    return trained[0]
+
+
+def find_model(
+    held: Mapping[str, FloatTensor | OtherTensor], source: str, warn: Callable[[str], None]
+) -> dict[str, FloatTensor]:
+    """Keeps unknown tensors that lie within the model, so that they can be refused by name."""
+    prefix = _backbone_prefix([*map(_unwrapped, held)], source, warn)
+    parts = prefix.split(".")[:-1]
+    levels: list[str] = [
+        "".join(f"{part}." for part in parts[:count]) for count in range(len(parts) + 1)
+    ]
+    model: dict[str, FloatTensor] = {}
+    unread = []
+    for written, tensor in held.items():
+        name = _unwrapped(written)
+        within = max((p for p in levels if name.startswith(p)), key=len)
+        rest = name.removeprefix(within)
+        if _TRAINING_STATE.search(f"{rest}."):
+            continue
+        if rest.startswith("lm_head."):
+            name = rest
+        elif isinstance(tensor, OtherTensor) and "." not in rest:
+            continue  # such as a count of steps
+        elif within == prefix:
+            name = _SYNONYMS.get(_BACKBONE + rest, _BACKBONE + rest)
+        elif within + _BACKBONE == prefix and "." in rest:
+            name = rest  # a head of another kind
+        else:
+            unread += [] if isinstance(tensor, OtherTensor) else [name]
+            continue
+        if isinstance(tensor, OtherTensor):
+            raise InputError(f"{source}: tensor {written!r} {tensor.complaint}")
+        if model.setdefault(name, tensor) != tensor:
+            raise InputError(f"{source} has two tensors that stand for {name!r}")
+    if unread:
+        warn(f"{source}: outside the model, and not read: {_some(unread)}")
+    return model

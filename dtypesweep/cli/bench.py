@@ -1,0 +1,84 @@
+"""The options of `bench`."""
+
+import re
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from dtypesweep.arguments import check_seed
+from dtypesweep.cli import options
+from dtypesweep.errors import InputError
+
+if TYPE_CHECKING:
+    from dtypesweep.commands.bench.command import BenchPlan
+
+
+def _counts(option: str, text: str) -> list[int]:
+    parts = re.split(r"\s*[x×,]\s*", text.strip().lower())
+    if not all(re.fullmatch("[0-9]{1,10}", part) and int(part) for part in parts):
+        raise InputError(f"{option} takes positive whole numbers, not {text!r}")
+    return [int(part) for part in parts]
+
+
+def _plan(chosen: dict[str, Any]) -> "BenchPlan":
+    from dtypesweep.commands.bench.command import linear_plan, model_plan, scan_plan
+    from dtypesweep.formats.registry import select_dtypes
+    from dtypesweep.formats.storage import parse_scale
+    from dtypesweep.measure.workload import WorkloadRequest
+
+    op, dtypes = chosen["op"], select_dtypes(chosen["dtypes"])
+    if op == "model":
+        options.refuse("to a model: use --op, or --batch and --seq-len", "shape", "tokens")
+        request = WorkloadRequest(
+            **{name: chosen[name] for name in (*options.REQUEST, "overrides")}
+        )
+        return model_plan(request.load(), dtypes)
+    options.refuse(f"to --op {op}", *options.INPUT, "model", "revision", "overrides")
+    check_seed(seed := chosen["seed"] or 0)
+    if op == "scan":
+        options.refuse("to --op scan", "dtypes", "scale", "fit", "tokens", "kernels")
+        return scan_plan(tuple(_counts("--shape", chosen["shape"] or "1x2048x5120")), seed)
+    shape = tuple(_counts("--shape", chosen["shape"] or "16384x4096"))
+    tokens = list(dict.fromkeys(_counts("--tokens", chosen["tokens"])))
+    scale = parse_scale("group:128" if chosen["scale"] is None else chosen["scale"])
+    return linear_plan(shape, tokens, dtypes, scale, chosen["fit"], seed)
+
+
+@click.command(cls=options.Command)
+@options.dtypes()
+@click.option(
+    "--op",
+    type=options.choice("model", "linear", "scan"),
+    default="model",
+    help="A model's prefill and decode, or one operator.  [default: model]",
+)
+@click.option(
+    "--shape",
+    metavar="SIZES",
+    help="linear: OUTPUTSxINPUTS (16384x4096). scan: BATCHxLENGTHxCHANNELS[xSTATES] (1x2048x5120).",
+)
+@click.option("--tokens", default="1", metavar="N[,N...]", help="For --op linear.  [default: 1]")
+@click.option(
+    "--repeats", type=click.IntRange(1, 10**6), metavar="N", help="[default: 5 to 30, by time]"
+)
+@options.request("mamba-130m")
+@options.overrides
+@options.place
+@options.output
+@options.plot
+def bench(**chosen: Any) -> None:
+    """Measure each dtype's speed, after verifying its result."""
+    from dtypesweep.cli.reporter import Reporter
+    from dtypesweep.commands.bench.command import bench as measure
+    from dtypesweep.report.bench_view import bench_line, bench_view
+
+    reporter = Reporter(chosen)
+    backend_request, on_row, plan = (
+        reporter.backend_request(),
+        reporter.on_row(bench_line),
+        _plan(chosen),
+    )
+    reporter.protect(plan.files)
+    rows = len(plan.dtypes) * plan.runs_per_dtype
+    report = reporter.run(lambda: measure(plan, backend_request, chosen["repeats"], on_row), rows)
+    reporter.finish(bench_view(report))

@@ -1,0 +1,1 @@
+"""One file or folder a command. Each returns records, and prints nothing."""

@@ -1,0 +1,1 @@
+"""`bench`: the speed of each dtype, for a model or for one operator."""

@@ -1,0 +1,185 @@
+"""Plans what to time, and times it."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dtypesweep.backends.base import Backend
+from dtypesweep.backends.select import BackendRequest
+from dtypesweep.backends.shapes import EncodeShape, LinearShape, Shape
+from dtypesweep.commands.bench.timed_runs import TimedRun, linear_runs, model_runs, scan_run
+from dtypesweep.commands.outcome import ROW_ERRORS, Outcome, describe_error, running
+from dtypesweep.errors import InputError
+from dtypesweep.formats.registry import DType, find_dtype
+from dtypesweep.formats.storage import Storage
+from dtypesweep.measure.settings import Settings
+from dtypesweep.measure.timing import Timer
+from dtypesweep.measure.workload import Workload
+from dtypesweep.spec.presets import seeded_matrix
+from dtypesweep.verify.verdict import Status
+
+_MOST_ELEMENTS = 1 << 31
+_MOST_COLUMNS = 1 << 22
+_MOST_STATES = 512
+
+
+@dataclass(kw_only=True)
+class BenchRow:
+    dtype: str
+    bits: int
+    extended: bool
+    status: Status
+    message: str | None = None
+    phase: str | None = None
+    tokens: int | None = None
+    kernel_error: float | None = None
+    bytes_moved: int | None = None
+    seconds: float | None = None
+    spread: float | None = None
+    repeats: int | None = None
+    tokens_per_second: float | None = None
+    gb_per_second: float | None = None
+    bandwidth_share: float | None = None
+    tflops: float | None = None
+
+
+@dataclass(kw_only=True)
+class BenchReport(Outcome):
+    results: list[BenchRow] = field(default_factory=list)
+    bandwidth_gb_per_second: float | None = None
+
+
+@dataclass(frozen=True)
+class BenchPlan:
+    """What is timed: for each dtype, what to compile ahead, and the runs."""
+
+    source: str
+    settings: Settings
+    dtypes: list[DType]
+    shapes: Callable[[DType], Iterable[Shape]]
+    runs: Callable[[Backend, DType], Iterable[TimedRun]]
+    runs_per_dtype: int = 1
+    files: Sequence[Path] = ()
+    warnings: Sequence[str] = ()
+
+
+def _within_limit(what: str, *sizes: int) -> None:
+    if math.prod(sizes) > _MOST_ELEMENTS:
+        raise InputError(f"{what} is past the limit of {_MOST_ELEMENTS} elements")
+
+
+def model_plan(workload: Workload, dtypes: list[DType]) -> BenchPlan:
+    if workload.master.is_smoke:
+        raise InputError("bench needs a language model: a preset, a path or a hub id")
+    tokens, recipe = workload.inputs[: workload.batch or 1], workload.recipe
+    if tokens.shape[1] < 2:
+        raise InputError("bench needs --seq-len 2 or more, to compare decode with prefill")
+    _within_limit("--batch × --seq-len × the vocabulary", tokens.size, workload.shape[2])
+
+    def shapes(dtype: DType) -> list[Shape]:
+        model = recipe.model(dtype)
+        return model.shapes(tokens.size) + model.shapes(len(tokens))
+
+    return BenchPlan(
+        workload.master.source,
+        {**workload.settings, "op": "model", "windows": len(tokens)},
+        dtypes,
+        shapes,
+        lambda backend, dtype: model_runs(backend, recipe.model(dtype), tokens),
+        runs_per_dtype=2,
+        files=workload.files,
+        warnings=workload.warnings,
+    )
+
+
+def linear_plan(
+    shape: tuple[int, ...], tokens: list[int], dtypes: list[DType], scale: str, fit: str, seed: int
+) -> BenchPlan:
+    if len(shape) != 2 or shape[1] > _MOST_COLUMNS:
+        raise InputError(f"--shape for linear is OUTPUTSxINPUTS, with inputs up to {_MOST_COLUMNS}")
+    _within_limit("--shape", *shape)
+    _within_limit("--tokens × --shape", max(tokens), max(shape))
+    source = seeded_matrix(shape[0], shape[1], seed)
+    storages = {dtype: Storage.of(dtype, scale, fit) for dtype in dtypes}
+
+    def shapes(dtype: DType) -> list[Shape]:
+        linears = (LinearShape(storages[dtype], count, *source.shape) for count in tokens)
+        return [EncodeShape(storages[dtype]), *linears]
+
+    return BenchPlan(
+        "linear {}x{}".format(*shape),
+        {"op": "linear", "shape": shape, "scale": scale, "fit": fit, "seed": seed},
+        dtypes,
+        shapes,
+        lambda backend, dtype: linear_runs(backend, source, storages[dtype], tokens, seed),
+        runs_per_dtype=len(tokens),
+    )
+
+
+def scan_plan(shape: tuple[int, ...], seed: int) -> BenchPlan:
+    shape = (*shape, 16) if len(shape) == 3 else shape
+    if len(shape) != 4 or shape[3] > _MOST_STATES:
+        limit = f"with states up to {_MOST_STATES}"
+        raise InputError(f"--shape for scan is BATCHxLENGTHxCHANNELS[xSTATES], {limit}")
+    _within_limit("--shape", shape[0], shape[2], max(shape[1], shape[3]))
+    return BenchPlan(
+        "scan " + "x".join(map(str, shape)),
+        {"op": "scan", "shape": shape, "seed": seed},
+        [find_dtype("float32")],
+        lambda dtype: [],
+        lambda backend, dtype: [scan_run(backend, shape, seed)],
+    )
+
+
+def _row(dtype: DType, status: Status, message: str | None) -> BenchRow:
+    return BenchRow(
+        dtype=dtype.name, bits=dtype.bits, extended=dtype.extended, status=status, message=message
+    )
+
+
+def _timed(dtype: DType, run: TimedRun, timer: Timer, bandwidth: float | None) -> BenchRow:
+    row = _row(dtype, run.verdict.status, run.verdict.failure)
+    row.phase, row.tokens = run.phase, run.tokens
+    row.kernel_error, row.bytes_moved = run.verdict.error, run.bytes_moved
+    # A wrong result has no speed.
+    if row.status == "pass" and (timing := timer.measure(run.recording, run.runs_recorded)):
+        row.seconds, row.spread, row.repeats = timing.seconds, timing.spread, timing.repeats
+        row.tokens_per_second = run.tokens / timing.seconds
+        row.gb_per_second = run.bytes_moved / timing.seconds / 1e9
+        row.bandwidth_share = bandwidth and row.gb_per_second / bandwidth
+        row.tflops = run.flops and run.flops / timing.seconds / 1e12
+    return row
+
+
+def bench(
+    plan: BenchPlan,
+    backend_request: BackendRequest,
+    repeats: int | None = None,
+    on_row: Callable[[BenchRow], None] = lambda row: None,
+) -> BenchReport:
+    report = BenchReport(source=plan.source, settings=plan.settings, warnings=list(plan.warnings))
+
+    def add(row: BenchRow) -> None:
+        report.results.append(row)
+        on_row(row)
+
+    with running(report, backend_request) as backend:
+        if backend is None:
+            return report
+        if doubt := backend.identity.graph_warning:
+            report.warn(doubt)
+        for dtype in plan.dtypes:
+            backend.expect(plan.shapes(dtype))
+        timer = Timer(backend, repeats)
+        bandwidth = timer.bandwidth()
+        report.bandwidth_gb_per_second = bandwidth = bandwidth and bandwidth / 1e9
+        for dtype in plan.dtypes:
+            try:
+                backend.trim()
+                with backend.scope():
+                    for run in plan.runs(backend, dtype):
+                        add(_timed(dtype, run, timer, bandwidth))
+            except ROW_ERRORS as error:
+                add(_row(dtype, "error", describe_error(error)))
+    return report

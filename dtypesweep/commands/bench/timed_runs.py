@@ -1,0 +1,152 @@
+"""What `bench` times. A run has been verified, and lasts as long as the backend's scope."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dtypesweep.arrays import Array
+from dtypesweep.backends.base import Backend, Recording
+from dtypesweep.backends.operators import Scan, Tensor
+from dtypesweep.formats.codec import MatrixSource
+from dtypesweep.formats.storage import Storage
+from dtypesweep.models.blocks.parts import LayerState
+from dtypesweep.models.language import LanguageModel, Pass, Piece, Schedule
+from dtypesweep.models.mounted import MountedWeights
+from dtypesweep.models.stored import StoredModel
+from dtypesweep.reference.operators import relative_error
+from dtypesweep.spec import seeded
+from dtypesweep.spec.architecture import EMBEDDING
+from dtypesweep.verify.operators import Verifier
+from dtypesweep.verify.sample import VerifySample
+from dtypesweep.verify.verdict import Verdict
+
+# Decode and prefill round differently in every layer, so this is the loosest operator's bound.
+DECODE_TOLERANCE = 1e-4
+_DECODED_TOKENS = 3
+_MOST_COPIES = 64
+
+
+@dataclass(frozen=True)
+class TimedRun:
+    phase: str
+    tokens: int
+    recording: Recording
+    verdict: Verdict
+    bytes_moved: int
+    flops: int | None = None
+    runs_recorded: int = 1
+
+
+def _normal(seed: int, stream: str, rows: int, columns: int) -> Array:
+    return seeded.normal(seed, stream, 0, rows * columns, 1).reshape(rows, columns)
+
+
+def _copies(backend: Backend, size: int) -> int:
+    """Runs go back to back, to hide the cost of starting; each needs data of its own, cold."""
+    return min(_MOST_COPIES, math.ceil(backend.flush_bytes / size))
+
+
+def linear_runs(
+    backend: Backend, source: MatrixSource, storage: Storage, token_counts: list[int], seed: int
+) -> Iterator[TimedRun]:
+    (rows, columns), size = source.shape, storage.nbytes(*source.shape)
+    matrices = [backend.pack(source, storage) for _ in range(_copies(backend, size))]
+
+    def run(tokens: int) -> TimedRun:
+        x, out = backend.upload(_normal(seed, "x", tokens, columns)), backend.empty(tokens, rows)
+        verifier = Verifier(backend, lambda _: (source, storage))
+        verifier.linear(x, matrices[0], out)
+        used = matrices[: _copies(backend, size + 4 * tokens * (rows + columns))]
+        recording = verifier.record(
+            lambda: [backend.linear(x, matrix, out) for matrix in used], out
+        )
+        flops = 2 * tokens * rows * columns
+        return TimedRun("linear", tokens, recording, verifier.verdict, size, flops, len(used))
+
+    return map(run, token_counts)
+
+
+def scan_run(backend: Backend, shape: tuple[int, ...], seed: int) -> TimedRun:
+    """Times Mamba's scan with everything fused: bias, softplus, skip term and gate."""
+    sequences, length, channels, states = shape
+    tokens = sequences * length
+    u, delta, gate = (_normal(seed, name, tokens, channels) for name in ("u", "delta", "gate"))
+    b, c = (_normal(seed, name, tokens, states) for name in "bc")
+    a_log = np.log(np.arange(1, states + 1, dtype=np.float32))[None].repeat(channels, axis=0)
+    state = np.zeros((sequences * channels, states), np.float32)
+    skip, bias = np.ones((1, channels), np.float32), _normal(seed, "bias", 1, channels) - 4
+    operands, size = (
+        Scan(u, delta, a_log, b, c, state, skip, bias, gate),
+        4 * u.nbytes + 2 * b.nbytes,
+    )
+    runs: list[tuple[Scan[Tensor], Tensor]] = [
+        (operands.map(backend.upload), backend.empty(tokens, channels))
+        for _ in range(_copies(backend, size))
+    ]
+    verifier = Verifier(backend)
+    last, out = runs[-1]
+    verifier.scan(last, out)
+    recording = verifier.record(
+        lambda: [backend.scan(*run) for run in runs], out, lambda: backend.zero(last.state)
+    )
+    return TimedRun("scan", tokens, recording, verifier.verdict, size, runs_recorded=len(runs))
+
+
+class _Stream:
+    """Sequences that are fed some tokens at a time, with their state carried."""
+
+    def __init__(self, network: LanguageModel, sequences: int) -> None:
+        self._network, self._sequences = network, sequences
+        self.states: list[LayerState] = network.new_state(sequences)
+
+    def piece(self, tokens: int, fresh: bool) -> Piece:
+        return Piece(0, tokens, self._sequences, fresh)
+
+    def feed(self, ids: Tensor, logits: Tensor, fresh: bool) -> None:
+        network, piece = self._network, self.piece(ids.shape[0], fresh)
+        with network.head() as head:
+            hidden = network.hidden(ids, Pass((piece,)), self.states)
+            network.watcher.outside_layers(piece).linear(hidden, head.matrices["head"], logits)
+
+
+def model_runs(backend: Backend, model: StoredModel, tokens: Array) -> list[TimedRun]:
+    """Prefill gives logits for every token. Decode is one recurrent step of each sequence."""
+    (sequences, length), master = tokens.shape, model.master
+    weights, vocabulary = MountedWeights(backend, model).mount_all(), master.architecture.vocabulary
+    stream = _Stream(LanguageModel(weights), sequences)
+    ids, logits = backend.upload(tokens.reshape(-1, 1)), backend.empty(tokens.size, vocabulary)
+    step_ids, step_logits = backend.upload(tokens[:, :1]), backend.empty(sequences, vocabulary)
+
+    sample = VerifySample(
+        weights, Schedule((Pass((stream.piece(tokens.size, True),)),), False), "sample"
+    )
+    _Stream(LanguageModel(weights, sample), sequences).feed(ids, logits, fresh=True)
+    prefill = sample.verifier.record(lambda: stream.feed(ids, logits, fresh=True), logits)
+    decode = backend.record(lambda: stream.feed(step_ids, step_logits, fresh=False))
+
+    # The last tokens again, a step at a time, from the state that the others leave.
+    known = max(1, length - _DECODED_TOKENS)
+    with backend.scope():
+        prefix = backend.upload(tokens[:, :known].reshape(-1, 1))
+        stream.feed(prefix, backend.empty(sequences * known, vocabulary), fresh=True)
+    error = 0.0
+    for time in range(known, length):
+        with backend.scope():
+            backend.copy(backend.upload(tokens[:, time : time + 1]), step_ids)
+        decode.replay()
+        rows = (logits[row : row + 1, :] for row in range(time, tokens.size, length))
+        expected = np.vstack([backend.read(row) for row in rows])
+        error = max(error, relative_error(backend.read(step_logits), expected))
+    differs = f"decode differs from prefill by {error:.3g}" if error > DECODE_TOLERANCE else None
+    decoded = replace(sample.verdict, error=error, failure=sample.verdict.failure or differs)
+
+    # An embedding that is not also the head is only looked up.
+    unread = {EMBEDDING} - {master.head}
+    flops = 2 * sum(master.tensors[name].size for name in set(master.matrices) - unread)
+    size = model.model_bytes - sum(map(model.tensor_bytes, unread))
+    return [
+        TimedRun("prefill", tokens.size, prefill, sample.verdict, size, flops * tokens.size),
+        TimedRun("decode", sequences, decode, decoded, size, flops * sequences),
+    ]

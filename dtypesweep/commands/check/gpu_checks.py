@@ -1,0 +1,70 @@
+"""Checks of what only a GPU has: graphs, and its vendor's own library."""
+
+from dataclasses import astuple, replace
+from typing import cast
+
+import numpy as np
+from numpy.random import Generator
+
+from dtypesweep.backends.gpu.backend import GpuBackend
+from dtypesweep.backends.gpu.layout import DeviceTensor
+from dtypesweep.backends.gpu.runtime import Captured
+from dtypesweep.backends.operators import Rotary
+from dtypesweep.commands.check.case import Arrays, Case, GuardedMemory, Op, Output, Skipped, normal
+from dtypesweep.commands.check.operator_checks import make_rotary
+from dtypesweep.errors import BackendUnavailable
+from dtypesweep.formats.codec import encode
+from dtypesweep.reference import operators as reference
+
+
+def run_graph(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output]:
+    backend, turn = memory.backend, Rotary(*case.take("head_width rotated pairing start"))
+    if backend.identity.backend == "cpu":
+        raise Skipped("the CPU has no graphs")
+    x, out = memory.input(arrays["x"]), memory.output(*arrays["x"].shape)
+    poison = memory.input(np.full_like(arrays["x"], np.nan))
+    graph = cast(Captured, backend.record(lambda: backend.rotary(x, out, turn)))
+
+    def replayed(label: str, expected: Rotary) -> Output:
+        backend.copy(poison, out)
+        graph.replay()
+        return Output(label, backend.read(out), reference.rotary(arrays["x"], *astuple(expected)))
+
+    captured, moved = replayed("as captured", turn), replace(turn, start=case.sizes["new_start"])
+    graph.update(lambda: backend.rotary(x, out, moved))
+    return [captured, replayed("as updated", moved)]
+
+
+def make_vendor(case: Case, random: Generator) -> Arrays:
+    tokens, rows, columns = case.take("tokens rows columns")
+    shapes = {"x": (tokens, columns), "weight": (rows, columns), "bias": (1, rows)}
+    return {name: normal(random, *shape) for name, shape in shapes.items()}
+
+
+def run_vendor(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output]:
+    backend = memory.backend
+    if backend.identity.backend != "rocm":
+        raise Skipped("hipBLASLt is part of ROCm")
+    from dtypesweep.backends.gpu.hipblaslt import linear_bias_relu
+
+    operands = arrays["x"], arrays["weight"], arrays["bias"]
+    expected = reference.linear(*operands, relu=True)
+    (x, weight, bias), theirs = map(backend.upload, operands), memory.output(*expected.shape)
+    try:
+        linear_bias_relu(
+            cast(GpuBackend, backend), *cast(list[DeviceTensor], [x, weight, bias, theirs])
+        )
+    except BackendUnavailable as absence:
+        raise Skipped(f"hipBLASLt: {absence.reason}") from absence
+    ours = memory.output(*expected.shape)
+    backend.linear(x, backend.load(encode(arrays["weight"], "float32")), ours, bias, relu=True)
+    return [
+        Output("hipBLASLt", backend.read(theirs), expected),
+        Output("ours against hipBLASLt", backend.read(ours), backend.read(theirs)),
+    ]
+
+
+OPS = {
+    "graph": Op(make_rotary, run_graph, lambda case: ["rotary"]),
+    "vendor": Op(make_vendor, run_vendor, lambda case: []),
+}

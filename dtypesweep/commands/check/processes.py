@@ -1,0 +1,99 @@
+"""Runs checks in a process for each device, side by side, and survives what kills one."""
+
+import multiprocessing
+import signal
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from multiprocessing.connection import wait
+
+from dtypesweep.commands.check.child import serve
+from dtypesweep.commands.check.records import (
+    CheckedDevice,
+    CheckReport,
+    CheckRequest,
+    CheckRow,
+    device_label,
+)
+
+_EXIT_PATIENCE_SECONDS = 10
+
+
+def device_error(device: CheckedDevice, cause: str) -> CheckRow:
+    """Makes the row for a failure that belongs to a device, and not to one check."""
+    target = device.device["target"] if device.device else "unknown"
+    return CheckRow("device", "device", None, target, "error", message=cause, device=device.label)
+
+
+class DeviceProcess:
+    """`device`, `rows` and `warnings` hold what it has reported so far."""
+
+    def __init__(self, request: CheckRequest, on_row: Callable[[CheckRow], None]) -> None:
+        backend_request = replace(request.backend_request, require_gpu=True, on_skip=None)
+        self._request, self._on_row = replace(request, backend_request=backend_request), on_row
+        self.device = CheckedDevice(
+            device_label(backend_request.backend, backend_request.device), backend_request.backend
+        )
+        self.rows: list[CheckRow] = []
+        self.warnings: list[str] = []
+
+    def start(self) -> None:
+        # A GPU's runtime does not work in a fork of the process that loaded it.
+        context = multiprocessing.get_context("spawn")
+        self.connection, theirs = context.Pipe()
+        self._process = context.Process(target=serve, args=(theirs,), daemon=True)
+        with theirs:
+            self._process.start()
+
+    def send_request(self) -> None:
+        with suppress(ConnectionError):  # `receive` says why it died
+            self.connection.send(self._request)
+
+    def _add(self, row: CheckRow) -> None:
+        self.rows.append(row)
+        self._on_row(row)
+
+    def _death(self) -> str:
+        self._process.join(_EXIT_PATIENCE_SECONDS)
+        code, left = self._process.exitcode or 0, self._request.jobs[len(self.rows) :]
+        ending = f"died ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
+        if not (left and self.device.device):
+            return f"its process {ending}"
+        return f"its process {ending} during `{left[0][0].name}`; checks not run: {len(left)}"
+
+    def receive(self) -> bool:
+        """Takes one message, and says whether more will come."""
+        try:
+            message = self.connection.recv()
+        except (EOFError, OSError):
+            message = self._death()
+        if isinstance(message, CheckedDevice):
+            self.device = message
+        elif isinstance(message, CheckRow):
+            self._add(message)
+        else:
+            if isinstance(message, CheckReport):
+                self.warnings, message = message.warnings, message.error
+            if message:
+                self._add(device_error(self.device, message))
+            self._process.join(_EXIT_PATIENCE_SECONDS)
+            return False
+        return True
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self.connection.close()
+
+
+def run_side_by_side(processes: list[DeviceProcess]) -> None:
+    with ExitStack() as started:
+        for process in processes:
+            process.start()
+            started.enter_context(closing(process))
+        for process in processes:
+            process.send_request()
+        running = list(processes)
+        while running:
+            ready = wait([process.connection for process in running])
+            running = [each for each in running if each.connection not in ready or each.receive()]

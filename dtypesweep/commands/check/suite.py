@@ -1,0 +1,195 @@
+"""Chooses checks, runs them on one backend, and records each verdict."""
+
+import time
+import zlib
+from collections.abc import Callable, Iterable
+from contextlib import closing, nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from dtypesweep.backends.base import Backend
+from dtypesweep.backends.shapes import Shape
+from dtypesweep.commands.check import block_checks, dump, gpu_checks
+from dtypesweep.commands.check import operator_checks as plain
+from dtypesweep.commands.check import storage_checks as stored
+from dtypesweep.commands.check.case import Arrays, Case, GuardedMemory, Output, Skipped
+from dtypesweep.commands.check.records import (
+    CheckedDevice,
+    CheckReport,
+    CheckRequest,
+    CheckRow,
+    Job,
+    Mismatch,
+    device_label,
+)
+from dtypesweep.commands.outcome import ROW_ERRORS, describe_error, running
+from dtypesweep.errors import BackendError, InputError, suggest
+from dtypesweep.formats.registry import DType
+
+OPS = stored.OPS | block_checks.OPS | plain.OPS | gpu_checks.OPS
+
+
+def select(dtypes: list[DType], ops: Iterable[str], kernels: str | None = None) -> list[Job]:
+    wanted = [name.strip().lower() for entry in ops for name in entry.split(",")] or list(OPS)
+    for op in wanted:
+        if op not in OPS:
+            raise InputError(f"unknown --op {op!r}{suggest(op, OPS)}; there are {', '.join(OPS)}")
+    cases = list(plain.cases())
+    for dtype in dtypes:
+        first = dtype is dtypes[0]
+        cases += [*stored.cases(dtype, first), *stored.long_row_cases(dtype, first)]
+        cases += block_checks.cases(dtype, first)
+    chosen = (case for case in cases if not kernels or case.kernels in (None, kernels))
+    return _vendor_last([(case, None) for case in chosen if case.op in wanted])
+
+
+def _vendor_last(jobs: list[Job]) -> list[Job]:
+    """A crash inside the vendor's library must not cost the other checks."""
+    return sorted(jobs, key=lambda job: job[0].op == "vendor")
+
+
+def from_dump(folder: Path) -> list[Job]:
+    jobs: list[Job] = list(dump.load(folder))
+    for case, _ in jobs:
+        if case.op not in OPS:
+            raise InputError(f"{folder} holds a check of the unknown op {case.op!r}")
+    return _vendor_last(jobs)
+
+
+def shapes_of(jobs: list[Job]) -> list[Shape]:
+    """Leaves out dumps, whose sizes have not been checked yet."""
+    return [shape for case, dumped in jobs if dumped is None for shape in OPS[case.op].shapes(case)]
+
+
+def make_inputs(case: Case) -> Arrays:
+    return OPS[case.op].make(case, np.random.default_rng(zlib.crc32(case.name.encode())))
+
+
+def _outputs(backend: Backend, case: Case, inputs: Arrays, iterations: int) -> list[Output]:
+    """Gives the first run's outputs, and those of the first repeat that differs from them."""
+
+    def once() -> list[Output]:
+        with backend.scope():
+            memory = GuardedMemory(backend)
+            return OPS[case.op].run(memory, case, inputs) + memory.margins()
+
+    first = once()
+    for repeat in range(2, iterations + 1):
+        changed = [
+            Output(f"{new.label}, run {repeat} against run 1", new.actual, old.actual, exact=True)
+            for new, old in zip(once(), first, strict=True)
+            if new.actual.tobytes() != old.actual.tobytes()
+        ]
+        if changed:
+            return first + changed
+    return first
+
+
+def _judge(row: CheckRow, outputs: list[Output]) -> None:
+    for output in outputs:
+        error, index = output.judge()
+        row.error = max(row.error or 0.0, error)
+        if index is not None and row.mismatch is None:
+            values = float(output.expected[index]), float(output.actual[index])
+            row.mismatch = Mismatch(output.label, index, *values)
+            row.status, row.message = "fail", str(row.mismatch)
+
+
+def _row(backend: Backend, case: Case) -> CheckRow:
+    identity = backend.identity
+    label = device_label(identity.backend, identity.device.get("index"))
+    return CheckRow(case.name, case.op, case.dtype, identity.device["target"], device=label)
+
+
+def run_case(
+    backend: Backend, case: Case, inputs: Arrays, iterations: int = 1
+) -> tuple[CheckRow, list[Output]]:
+    row, outputs = _row(backend, case), []
+    try:
+        backend.trim()
+        outputs = _outputs(backend, case, inputs, iterations)
+        _judge(row, outputs)
+    except Skipped as reason:
+        row.status, row.message = "skip", str(reason)
+    except ROW_ERRORS as error:
+        row.status, row.message = "error", describe_error(error)
+    return row, outputs
+
+
+def _stop_if_lost(backend: Backend, row: CheckRow, left: int) -> None:
+    """After a fault a device refuses everything, which says nothing about the other checks."""
+    try:
+        with backend.scope():
+            backend.copy(backend.upload(np.ones(1, np.float32)), out := backend.empty(1, 1))
+            backend.read(out)
+    except BackendError as error:
+        raise BackendError(
+            f"stopped after `{row.name}`, as the device cannot even copy a number "
+            f"({describe_error(error)}); checks not run: {left}"
+        ) from None
+
+
+def run_checks(
+    request: CheckRequest,
+    on_row: Callable[[CheckRow], None],
+    on_open: Callable[[CheckedDevice], None] = lambda device: None,
+    stop_at_hipblaslt: bool = False,
+) -> CheckReport:
+    """A dump runs on the kernels that the request names, else on its own, else on the default."""
+    jobs, backend_request, iterations = request.jobs, request.backend_request, request.iterations
+    report = CheckReport(settings={"iterations": iterations})
+    with running(report, backend_request) as backend:
+        if backend is None:
+            return report
+        available = backend.kernel_sets
+        report.kernels = backend_request.kernels or ",".join(available)
+        identity = backend.identity
+        label = device_label(identity.backend, identity.device.get("index"))
+        facts = identity.backend, identity.device, report.kernels, identity.versions
+        report.devices, report.gpus_left_out = (
+            [CheckedDevice(label, *facts)],
+            max(identity.gpus - 1, 0),
+        )
+        on_open(report.devices[0])
+        if identity.graph_warning and any(case.op == "graph" for case, _ in jobs):
+            report.warn(identity.graph_warning)
+        where = {k: getattr(report, k) for k in ("backend", "device", "versions", "warnings")}
+        backend.expect(shapes_of(jobs))
+        for case, dumped in jobs:
+            if stop_at_hipblaslt and (identity.backend, case.op) == ("rocm", "vendor"):
+                break
+            started = time.perf_counter()
+            supported = case.kernels if case.kernels in available else None
+            kernels = backend_request.kernels or supported or backend.kernels
+            if dumped is None and case.kernels != supported:
+                row = replace(_row(backend, case), status="skip", message="no matrix cores")
+            else:
+                inputs = make_inputs(case) if dumped is None else dumped
+                ran = replace(case, kernels=case.kernels and kernels)
+                saved = request.dump_to and dump.Dump(request.dump_to, ran, inputs, where)
+                with closing(saved) if saved else nullcontext():
+                    row, outputs = _run_or_refuse(
+                        backend.with_kernels(kernels), ran, inputs, iterations, dumped is not None
+                    )
+                    if saved and row.status in ("fail", "error"):
+                        saved.keep(outputs, row.message)
+            row.seconds = time.perf_counter() - started
+            report.results.append(row)
+            on_row(row)
+            if row.status == "error" and (left := len(jobs) - len(report.results)):
+                _stop_if_lost(backend, row, left)
+    return report
+
+
+def _run_or_refuse(
+    backend: Backend, case: Case, inputs: Arrays, iterations: int, from_user: bool
+) -> tuple[CheckRow, list[Output]]:
+    """Each check computes its reference first, so a dump's wrong shapes never reach a device."""
+    try:
+        return run_case(backend, case, inputs, iterations)
+    except (ValueError, LookupError, TypeError, ArithmeticError) as error:
+        if from_user:
+            raise InputError(f"the dump of {case.name!r} is damaged: {error!r}") from error
+        raise

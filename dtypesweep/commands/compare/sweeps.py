@@ -1,0 +1,79 @@
+"""Whether two sweeps hold the same results."""
+
+import math
+
+from dtypesweep.commands.compare.records import Comparison
+from dtypesweep.commands.compare.stored import StoredReport, require_same_settings, usable_number
+from dtypesweep.files import Json
+
+# Shares of the output's norm. A probe's random signs keep any error near the size of its norm.
+TOLERANCE = 1e-4
+# A checksum adds up errors of one sign, such as matrix cores' truncation: √n times their norm.
+_CHECKSUM_BIAS = 1e-5
+
+
+def _has_usable_shape(row: Json) -> bool:
+    shape = row.get("shape")
+    if not isinstance(shape, list):
+        return shape is None
+    return len(shape) == 3 and all(type(size) is int and 0 < size < 2**40 for size in shape)
+
+
+def _rows(report: StoredReport) -> dict[str, Json]:
+    rows = report.rows(("dtype",), lambda row: str(row["dtype"]))
+    if not all(map(_has_usable_shape, rows.values())):
+        raise report.error("has no usable `results`")
+    if len(rows) != len(report.content["results"]):
+        raise report.error("has two rows for one dtype")
+    if all(row["status"] == "error" for row in rows.values()):
+        raise report.error("computed nothing")
+    return rows
+
+
+def _figures(row: Json) -> dict[str, float]:
+    probes = row.get("probes")
+    named = {name: row.get(name) for name in ("checksum", "output_norm")}
+    named |= {f"probe {i}": v for i, v in enumerate(probes if isinstance(probes, list) else [None])}
+    numbers = {name: usable_number(value) for name, value in named.items()}
+    return {name: math.nan if value is None else value for name, value in numbers.items()}
+
+
+def _compare_rows(a: Json, b: Json) -> Comparison:
+    row = Comparison(name=a["dtype"], dtype=a["dtype"], status="differs")
+    for side, result in ("A", a), ("B", b):
+        if result["status"] not in ("pass", "unverified"):
+            row.message = f"status is {result['status']} in {side}"
+            return row
+    for name in "shape", "weights_digest":
+        if a.get(name) is None or a.get(name) != b.get(name):
+            row.message = f"{name}: {a.get(name)} against {b.get(name)}"
+            return row
+    first, second = _figures(a), _figures(b)
+    norm = max(first["output_norm"], second["output_norm"]) or 1.0
+    allowed = dict.fromkeys(first | second, TOLERANCE * norm)
+    allowed["checksum"] += _CHECKSUM_BIAS * norm * math.sqrt(math.prod(a["shape"]))
+    shares = {
+        name: abs(first.get(name, math.nan) - second.get(name, math.nan)) / limit
+        for name, limit in allowed.items()
+    }
+    worst = max(shares, key=lambda name: math.inf if math.isnan(shares[name]) else shares[name])
+    row.share_of_tolerance = shares[worst]
+    if shares[worst] <= 1:
+        row.status = "same"
+    else:
+        values = (f"{side.get(worst, math.nan):.9g}" for side in (first, second))
+        row.message = f"{worst}: {' against '.join(values)}"
+    return row
+
+
+def compare_sweeps(a: StoredReport, b: StoredReport) -> list[Comparison]:
+    rows_a, rows_b = _rows(a), _rows(b)
+    require_same_settings(a, b)
+
+    def compared(dtype: str) -> Comparison:
+        if dtype in rows_a and dtype in rows_b:
+            return _compare_rows(rows_a[dtype], rows_b[dtype])
+        message = f"only in {'A' if dtype in rows_a else 'B'}"
+        return Comparison(name=dtype, dtype=dtype, status="missing", message=message)
+
+    return [*map(compared, rows_a | rows_b)]

@@ -1,0 +1,153 @@
+"""`sensitivity`: rounds one part of a model at a time, to show where a dtype does its damage."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from dtypesweep.arrays import Array
+from dtypesweep.backends.select import BackendRequest
+from dtypesweep.commands.outcome import ROW_ERRORS, Outcome, describe_error, running
+from dtypesweep.errors import InputError
+from dtypesweep.formats.registry import DType
+from dtypesweep.measure import metrics
+from dtypesweep.measure.evaluate import Evaluation, evaluator
+from dtypesweep.measure.settings import Settings
+from dtypesweep.measure.workload import Workload
+from dtypesweep.models.stored import StoredModel
+from dtypesweep.spec.architecture import EMBEDDING, HEAD, is_swept
+from dtypesweep.verify.verdict import Status
+
+ALL_MATRICES = "all matrices"
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Positions `first` to `last` of every window, counted from 0."""
+
+    first: int
+    last: int
+    kl: float
+    format_error: float
+
+
+@dataclass(kw_only=True)
+class PartRow:
+    part: str
+    status: Status = "unverified"
+    message: str | None = None
+    tensors: int
+    bytes_saved: int
+    kernel_error: float | None = None
+    kl: float | None = None
+    kl_stderr: float | None = None
+    kl_per_megabyte: float | None = None
+    perplexity: float | None = None
+    perplexity_stderr: float | None = None
+    top1: float | None = None
+    by_position: list[Stretch] = field(default_factory=list)
+    kl_p99: float | None = None
+    kl_max: float | None = None
+    kl_interval: tuple[float, float] | None = None
+    perplexity_interval: tuple[float, float] | None = None
+    ppl_increase_interval: tuple[float, float] | None = None
+
+
+@dataclass(kw_only=True)
+class SensitivityReport(Outcome):
+    results: list[PartRow] = field(default_factory=list)
+    master_perplexity: float | None = None
+
+
+def _part_of(name: str, by: str) -> str | None:
+    if name in (EMBEDDING, HEAD):
+        return "embedding" if name == EMBEDDING else "lm_head"
+    words = name.split(".")
+    kind = words[-2] if words[-1] == "weight" else words[-1]
+    if not is_swept(name) and kind not in ("A_log", "D", "conv1d"):
+        return None
+    return f"layers.{words[2]}" if by == "layer" else kind
+
+
+def parts_of(workload: Workload, by: str) -> dict[str, list[str]]:
+    """Norms and biases are never rounded. The last part is what a sweep rounds."""
+    master = workload.master
+    if workload.shape[1] < 2:
+        raise InputError("sensitivity needs --seq-len 2 or more")
+    if master.is_smoke:
+        raise InputError("sensitivity needs a language model: name one with --model")
+    parts: dict[str, list[str]] = {}
+    for name in master.tensors:
+        if part := _part_of(name, by):
+            parts.setdefault(part, []).append(name)
+    return parts | {ALL_MATRICES: master.matrices}
+
+
+def _by_position(scores: Array) -> list[Stretch]:
+    """Stretches double in length, since a state forgets at about an even rate."""
+    stretches, first, scored = [], 0, scores.shape[1] - 1
+    while first < scored:
+        stop = min(max(4, 2 * first), scored)
+        stretch = scores[:, first:stop]
+        error = np.sqrt(stretch["error_squares"].sum() / (stretch["master_squares"].sum() or 1))
+        stretches.append(
+            Stretch(first, stop - 1, float(stretch["kl"].clip(0).mean()), float(error))
+        )
+        first = stop
+    return stretches
+
+
+def _measure(row: PartRow, evaluation: Evaluation, master_scores: Array | None) -> None:
+    for name, value in vars(metrics.language_metrics(evaluation.scores, master_scores)).items():
+        setattr(row, name, value)
+    row.by_position = _by_position(evaluation.scores)
+    if row.kl is not None and row.bytes_saved > 0:
+        row.kl_per_megabyte = row.kl / row.bytes_saved * 1e6
+    row.status, row.message, row.kernel_error = evaluation.outcome
+
+
+def _damage(row: PartRow) -> tuple[bool, bool, float, float]:
+    """Sorts the worst first. A part that saves nothing and costs something is worst of all."""
+    cost = row.kl if row.kl is not None and np.isfinite(row.kl) else 0.0
+    rate = cost / row.bytes_saved if row.bytes_saved > 0 else np.inf if cost else 0.0
+    return row.part == ALL_MATRICES, row.status in ("fail", "error"), -rate, -cost
+
+
+def sensitivity(
+    workload: Workload,
+    dtype: DType,
+    by: str,
+    verify: str,
+    backend_request: BackendRequest,
+    on_row: Callable[[PartRow], None] = lambda row: None,
+) -> SensitivityReport:
+    master, storage = workload.master, workload.recipe.storage(dtype)
+    parts = parts_of(workload, by)
+    untouched = StoredModel.unrounded(master)
+    models = {
+        part: StoredModel(master, {**untouched.storages, **dict.fromkeys(names, storage)})
+        for part, names in parts.items()
+    }
+    settings: Settings = {**workload.settings, "dtype": dtype.name, "by": by, "verify": verify}
+    report = SensitivityReport(
+        source=master.source, settings=settings, warnings=list(workload.warnings)
+    )
+    with running(report, backend_request) as backend:
+        if backend is None:
+            return report
+        runner = evaluator(backend, workload, verify)
+        runner.expect([models[ALL_MATRICES]])
+        if (master_scores := runner.run_master()) is not None:
+            report.master_perplexity = metrics.perplexity(master_scores)[0]
+            if doubt := metrics.chance_warning(master, report.master_perplexity):
+                report.warn(doubt)
+        for part, model in models.items():
+            saved = untouched.model_bytes - model.model_bytes
+            row = PartRow(part=part, tensors=len(parts[part]), bytes_saved=saved)
+            try:
+                _measure(row, runner.run(model), master_scores)
+            except ROW_ERRORS as error:
+                row.status, row.message = "error", describe_error(error)
+            report.results = sorted([*report.results, row], key=_damage)
+            on_row(row)
+    return report

@@ -1,0 +1,1 @@
+"""The sweep: one row for each dtype."""

@@ -1,0 +1,1 @@
+"""Text, and the tokenizers that turn it into token ids."""

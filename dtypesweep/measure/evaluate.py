@@ -1,0 +1,191 @@
+"""Runs a workload's stored models, and scores each token against the master's output."""
+
+import os
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dtypesweep.arguments import option
+from dtypesweep.arrays import Array
+from dtypesweep.backends.base import Backend
+from dtypesweep.backends.cpu import CpuBackend
+from dtypesweep.backends.operators import SCORE, Tensor
+from dtypesweep.errors import InputError
+from dtypesweep.measure.workload import Workload
+from dtypesweep.models.blocks.smoke import run_smoke
+from dtypesweep.models.language import PASS_ELEMENTS, LanguageModel, Pass, Schedule
+from dtypesweep.models.mounted import MountedWeights
+from dtypesweep.models.stored import StoredModel
+from dtypesweep.reference import blocks as reference_blocks
+from dtypesweep.reference.operators import TOLERANCE, relative_error
+from dtypesweep.verify.expected import reference_layer_weights
+from dtypesweep.verify.sample import VerifySample
+from dtypesweep.verify.verdict import Coverage, Status, Verdict
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    scores: Array  # SCORE records, [windows, tokens]
+    digest: str
+    verdict: Verdict | None
+
+    @property
+    def outcome(self) -> tuple[Status, str | None, float | None]:
+        """Gives a row's status, message and kernel error."""
+        verdict = self.verdict
+        if verdict and verdict.failure:
+            return "fail", verdict.failure, verdict.error
+        error = verdict.error if verdict else None
+        # A sample can miss the place where the output went wrong, but not that it did.
+        if not np.isfinite(self.scores["squares"]).all():
+            return "fail", "the output holds a NaN or an infinity", error
+        return "pass" if verdict else "unverified", None, error
+
+
+class Evaluator(ABC):
+    def __init__(self, backend: Backend, workload: Workload, verify: str) -> None:
+        self._backend, self._workload, self._verify = backend, workload, verify
+        self._master_verdict: Verdict | None = None
+        self._master_model = StoredModel.unrounded(workload.master)
+        self._piece_tokens = workload.shape[0] * workload.shape[1]
+
+    def expect(self, models: Iterable[StoredModel]) -> None:
+        for model in self._master_model, *models:
+            self._backend.expect(model.shapes(self._piece_tokens))
+
+    @abstractmethod
+    def run_master(self) -> Array | None:
+        """Call this first. With a text, it returns the master's own scores."""
+
+    @abstractmethod
+    def _run(self, model: StoredModel) -> Evaluation: ...
+
+    def run(self, model: StoredModel) -> Evaluation:
+        """Every figure is measured against the master, so a wrong master fails every model."""
+        evaluation = self._run(model)
+        verdict, master = evaluation.verdict, self._master_verdict
+        if verdict and master and master.failure and not verdict.failure:
+            failure = f"with the master weights: {master.failure}"
+            return replace(evaluation, verdict=replace(verdict, failure=failure))
+        return evaluation
+
+
+def smoke_verdict(model: StoredModel, x: Array, y: Array) -> Verdict:
+    weights = reference_layer_weights(model, 0)
+    error = relative_error(
+        y, np.stack([reference_blocks.smoke(sequence, weights) for sequence in x])
+    )
+    failure = None if error <= TOLERANCE else f"output: error {error:.3g} is over {TOLERANCE:g}"
+    tokens = x.shape[0] * x.shape[1]
+    return Verdict(error, failure, Coverage(1, 1, tokens, tokens))
+
+
+class _SmokeEvaluator(Evaluator):
+    def run_master(self) -> None:
+        weights = MountedWeights(self._backend, self._master_model)
+        self._master_output = run_smoke(weights, self._workload.inputs)
+        self._master_verdict = self._verdict(self._master_model, self._master_output)
+
+    def _verdict(self, model: StoredModel, y: Array) -> Verdict | None:
+        return None if self._verify == "off" else smoke_verdict(model, self._workload.inputs, y)
+
+    def _run(self, model: StoredModel) -> Evaluation:
+        x, weights = self._workload.inputs, MountedWeights(self._backend, model, hashing=True)
+        y = run_smoke(weights, x)
+        rows, master_rows = (output.reshape(-1, x.shape[2]) for output in (y, self._master_output))
+        scores = CpuBackend().score(rows, master_rows, np.zeros((len(rows), 1), np.int32))
+        return Evaluation(scores.reshape(x.shape[:2]), weights.digest(), self._verdict(model, y))
+
+
+def hidden_passes(
+    network: LanguageModel, schedule: Schedule, tokens: Array
+) -> Generator[tuple[Pass, Tensor], None, None]:
+    """Gives each pass's final hidden states, which last until the next is asked for."""
+    backend = network.backend
+    with backend.scope():
+        states = network.new_state(1) if schedule.carries_state else None
+        for one_pass in schedule.passes:
+            with backend.scope():
+                ids = backend.upload(tokens.reshape(-1, 1)[one_pass.tokens])
+                yield one_pass, network.hidden(ids, one_pass, states)
+
+
+def _hidden_store(tokens: int, width: int) -> Array:
+    if tokens * width <= PASS_ELEMENTS:
+        return np.empty((tokens, width), np.float32)
+    size = 4 * tokens * width
+    try:
+        with tempfile.TemporaryFile() as file:
+            # Reserved now, because a mapped file that runs out of disk kills the process.
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(file.fileno(), 0, size)
+            return np.memmap(file, np.float32, "w+", shape=(tokens, width))
+    except OSError as error:
+        raise InputError(
+            f"no room for {size:,} bytes of hidden states in {tempfile.gettempdir()} "
+            f"({error.strerror}): set TMPDIR, or score fewer tokens with {option('max_tokens')}"
+        ) from error
+
+
+class _LanguageEvaluator(Evaluator):
+    def __init__(self, backend: Backend, workload: Workload, verify: str) -> None:
+        super().__init__(backend, workload, verify)
+        self._tokens, architecture = workload.inputs, workload.master.architecture
+        windows, length = self._tokens.shape
+        self._schedule = Schedule.of(backend, architecture, windows, length, workload.batch)
+        self._piece_tokens = self._schedule.pieces[0].stop
+        self._targets = np.roll(self._tokens, -1, axis=1).reshape(-1, 1)
+        self._master = LanguageModel(MountedWeights(backend, self._master_model))
+        self._master_hidden = _hidden_store(windows * length, architecture.width)
+
+    def _sampled(self, weights: MountedWeights) -> tuple[LanguageModel, VerifySample | None]:
+        first_run = weights.model is self._master_model
+        sample = (
+            None
+            if self._verify == "off"
+            else VerifySample(weights, self._schedule, self._verify, first_run)
+        )
+        return LanguageModel(weights, sample), sample
+
+    def run_master(self) -> Array | None:
+        network, sample = self._sampled(self._master.weights)
+        scores = np.empty(self._tokens.size, SCORE)
+        with closing(hidden_passes(network, self._schedule, self._tokens)) as passes:
+            for one_pass, hidden in passes:
+                self._master_hidden[one_pass.tokens] = self._backend.read(hidden)
+                scores[one_pass.tokens] = self._score(network, one_pass, hidden)
+        self._master_verdict = sample.verdict if sample else None
+        return scores.reshape(self._tokens.shape) if self._workload.has_text else None
+
+    def _run(self, model: StoredModel) -> Evaluation:
+        weights = MountedWeights(self._backend, model, hashing=True)
+        network, sample = self._sampled(weights)
+        with closing(hidden_passes(network, self._schedule, self._tokens)) as passes:
+            scores = np.concatenate([self._score(network, *each) for each in passes])
+        verdict = sample.verdict if sample else None
+        return Evaluation(scores.reshape(self._tokens.shape), weights.digest(), verdict)
+
+    def _score(self, network: LanguageModel, one_pass: Pass, hidden: Tensor) -> Array:
+        backend, vocabulary = self._backend, network.architecture.vocabulary
+        scores = []
+        with network.head() as head, self._master.head() as master:
+            for piece, rows in network.logit_blocks(one_pass):
+                with backend.scope():
+                    ops, count = network.watcher.outside_layers(piece), rows.stop - rows.start
+                    logits, master_logits = (backend.empty(count, vocabulary) for _ in range(2))
+                    ops.linear(hidden[rows, :], head.matrices["head"], logits)
+                    master_hidden = backend.upload(self._master_hidden[one_pass.tokens][rows])
+                    backend.linear(master_hidden, master.matrices["head"], master_logits)
+                    targets = backend.upload(self._targets[one_pass.tokens][rows])
+                    scores.append(ops.score(logits, master_logits, targets))
+        return np.concatenate(scores)
+
+
+def evaluator(backend: Backend, workload: Workload, verify: str) -> Evaluator:
+    return (_SmokeEvaluator if workload.master.is_smoke else _LanguageEvaluator)(
+        backend, workload, verify
+    )

@@ -1,0 +1,26 @@
+"""What a report says was computed. `compare` refuses two reports that differ in it."""
+
+from typing import TypedDict
+
+
+class Settings(TypedDict, total=False):
+    # The model, identified by content, and how it is stored.
+    model: str
+    random_weights: bool
+    d_model: int
+    scale: str
+    fit: str
+    set: dict[str, str]
+    # Its input. `text` is a hash of the token ids.
+    seed: int | None
+    seq_len: int
+    windows: int
+    text: str | None
+    # What only some commands have.
+    verify: str
+    dtype: str
+    by: str
+    op: str
+    shape: tuple[int, ...]
+    iterations: int
+    targets: list[str]

@@ -1,0 +1,118 @@
+"""A model in a dtype: master weights, and how each matrix is to be stored."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from dtypesweep.arguments import option
+from dtypesweep.arrays import Array
+from dtypesweep.backends.shapes import EmbedShape, EncodeShape, LinearShape, Shape
+from dtypesweep.errors import InputError
+from dtypesweep.formats.codec import Encoder
+from dtypesweep.formats.registry import DType, find_dtype
+from dtypesweep.formats.storage import MASTER, Storage, parse_scale
+from dtypesweep.spec.architecture import EMBEDDING
+from dtypesweep.spec.master import Master
+
+
+@dataclass(frozen=True, eq=False)
+class StoredModel:
+    """Every swept matrix has a storage. Another tensor that has one is rounded, then widened."""
+
+    master: Master
+    storages: Mapping[str, Storage] = field(repr=False)
+
+    @classmethod
+    def unrounded(cls, master: Master) -> "StoredModel":
+        return cls(master, dict.fromkeys(master.matrices, MASTER))
+
+    def tensor_bytes(self, name: str) -> int:
+        tensor, storage = self.master.tensors[name], self.storages.get(name)
+        return storage.nbytes(*tensor.shape) if storage else 4 * tensor.size
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(map(self.tensor_bytes, self.master.matrices))
+
+    @property
+    def model_bytes(self) -> int:
+        return sum(map(self.tensor_bytes, self.master.tensors))
+
+    @property
+    def bits_per_weight(self) -> float:
+        weights = sum(self.master.tensors[name].size for name in self.master.matrices)
+        return 8 * self.weight_bytes / weights
+
+    def values(self, name: str) -> Array:
+        """Gives a whole tensor as it decodes, by the host's encoder."""
+        tensor, storage = self.master.tensors[name], self.storages.get(name)
+        if storage is None:
+            return tensor.read()
+        return Encoder(tensor, storage).rounded(slice(0, tensor.shape[0]))
+
+    def shapes(self, tokens: int) -> list[Shape]:
+        """Lists what a forward pass of this many tokens will ask of its matrices."""
+        shapes: list[Shape] = []
+        for name in self.master.matrices:
+            storage = self.storages[name]
+            shapes.append(EncodeShape(storage))
+            if name == EMBEDDING:
+                shapes.append(EmbedShape(storage))
+            if name != EMBEDDING or name == self.master.head:
+                shapes.append(LinearShape(storage, tokens, *self.master.tensors[name].shape))
+        return list(dict.fromkeys(shapes))
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """A pattern may match any run of a name's parts, such as `dt_proj` or `layers.0`."""
+    if name == EMBEDDING and pattern == "embedding":  # as `sensitivity` and original files say
+        return True
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def _pairs(overrides: object) -> list[tuple[str, str]]:
+    entries = overrides.items() if isinstance(overrides, Mapping) else overrides
+    pairs = []
+    for entry in entries if isinstance(entries, Iterable) else [entries]:
+        match entry:
+            case [str() as pattern, str() as dtype]:
+                pairs.append((pattern, find_dtype(dtype).name))
+            case _:
+                raise InputError(f"overrides map patterns to dtypes, and {entry!r} is no such pair")
+    return pairs
+
+
+class Recipe:
+    """Everything about how a model is stored, apart from the dtype that is being swept."""
+
+    def __init__(
+        self,
+        master: Master,
+        scale: str | None = None,
+        fit: str = "absmax",
+        overrides: Mapping[str, str] | Iterable[tuple[str, str]] = (),
+    ) -> None:
+        self.master, self.fit = master, fit
+        default = "tensor" if master.is_smoke else "group:128"
+        self.scale = parse_scale(default if scale is None else scale)
+        self.held: dict[str, DType] = {}
+        self.overrides = _pairs(overrides)
+        for pattern, dtype in self.overrides:
+            names = [name for name in master.matrices if _matches(name, pattern)]
+            if not names:
+                kinds = ", ".join(dict.fromkeys(name.split(".")[-2] for name in master.matrices))
+                raise InputError(
+                    f"{option('overrides')}: {pattern!r} matches no matrix. There are {kinds}, "
+                    "and whole layers such as layers.0; every other tensor is float32 already."
+                )
+            self.held |= dict.fromkeys(names, find_dtype(dtype))
+
+    def storage(self, dtype: DType | str) -> Storage:
+        return Storage.of(dtype, self.scale, self.fit)
+
+    def model(self, dtype: DType | str) -> StoredModel:
+        swept = self.storage(dtype)
+        storages = dict.fromkeys(self.master.matrices, swept)
+        return StoredModel(
+            self.master, storages | {k: self.storage(v) for k, v in self.held.items()}
+        )

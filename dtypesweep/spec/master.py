@@ -1,0 +1,98 @@
+"""A model's float32 master weights, which are read a block of rows at a time."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from dtypesweep.arrays import Array
+from dtypesweep.parallel import row_blocks, thread_map
+from dtypesweep.spec.architecture import EMBEDDING, HEAD, Architecture, is_swept, layer_prefix
+
+
+class MasterTensor:
+    """Always a matrix: a vector is one row, and a convolution's middle axis is dropped."""
+
+    def __init__(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        reader: Callable[[slice], Array],
+        keep: bool = False,
+    ) -> None:
+        self.name, self._reader, self._keep = name, reader, keep
+        self.shape = (shape[0], shape[-1]) if len(shape) > 1 else (1, shape[0])
+        self.size = math.prod(shape)
+        # The extremes are gathered by the first reading in order, to spare a pass.
+        self._rows_seen, self._low, self._high = 0, math.inf, -math.inf
+
+    @classmethod
+    def of(cls, name: str, array: Array) -> "MasterTensor":
+        matrix = array.reshape(len(array) if array.ndim > 1 else 1, -1)
+
+        def reader(rows: slice) -> Array:
+            with np.errstate(over="ignore", invalid="ignore"):
+                return np.ascontiguousarray(matrix[rows], np.float32)
+
+        return cls(name, array.shape, reader)
+
+    def read(self, rows: slice = slice(None)) -> Array:
+        if self._keep:
+            self._keep = False
+            self._reader = self.read().__getitem__
+        start, stop, _ = rows.indices(self.shape[0])
+        blocks = row_blocks(stop - start, self.shape[1])
+        if len(blocks) == 1 and self._rows_seen == self.shape[0]:
+            return self._reader(slice(start, stop))
+        values = np.empty((stop - start, self.shape[1]), np.float32)
+
+        def fill(block: slice) -> tuple[float, float]:
+            values[block] = self._reader(slice(start + block.start, start + block.stop))
+            return values[block].min(), values[block].max()
+
+        ends = np.array(thread_map(fill, blocks))
+        if start <= self._rows_seen < stop:
+            self._low, self._high = ends.min(initial=self._low), ends.max(initial=self._high)
+            self._rows_seen = stop
+        return values
+
+    @property
+    def extremes(self) -> tuple[float, float]:
+        if self._rows_seen < self.shape[0]:
+            for rows in row_blocks(*self.shape, 1 << 23):
+                self.read(rows)
+        return float(self._low), float(self._high)
+
+
+@dataclass(frozen=True, eq=False)
+class Master:
+    """`source` is what the user called it, and `identity` what it holds."""
+
+    source: str
+    identity: str
+    architecture: Architecture
+    tensors: dict[str, MasterTensor] = field(repr=False)
+    random: bool = False
+    # The files that were read for it, and doubts about them.
+    files: tuple[Path, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def is_smoke(self) -> bool:
+        return self.architecture.family == "smoke"
+
+    @property
+    def matrices(self) -> list[str]:
+        """Names the swept tensors, in the order of the digest."""
+        return [name for name in self.tensors if is_swept(name)]
+
+    @property
+    def head(self) -> str:
+        return HEAD if HEAD in self.tensors else EMBEDDING
+
+    def layer(self, index: int) -> dict[str, str]:
+        """Names within the layer, such as `mixer.in_proj.weight`, to full names."""
+        prefix = layer_prefix(index)
+        return {name.removeprefix(prefix): name for name in self.tensors if name.startswith(prefix)}

@@ -1,0 +1,1 @@
+"""Compares what a backend computes with the float64 reference."""

@@ -1,0 +1,70 @@
+"""The reference's answers for what the product holds: stored weights, a scan or a convolution."""
+
+import numpy as np
+
+from dtypesweep.arrays import Array
+from dtypesweep.backends.operators import Scan, ScanSizes
+from dtypesweep.formats.codec import Encoded, Encoder, matrix_shape, storage_of
+from dtypesweep.models.stored import StoredModel
+from dtypesweep.parallel import row_blocks, spans, thread_map
+from dtypesweep.reference import decoders
+from dtypesweep.reference import operators as reference
+
+_STATES_AT_ONCE = 1 << 15
+_WEIGHTS_WORTH_A_THREAD = 1 << 15
+
+
+def reference_decode(encoded: Encoded) -> Array:
+    dtype, parts = storage_of(encoded).dtype, (encoded.packed, encoded.scales, encoded.offsets)
+    names = dtype.name, *dtype.aliases
+    return decoders.decode(
+        decoders.StoredBytes(names, encoded.scale, matrix_shape(encoded), *parts)
+    )
+
+
+def reference_rows(encoder: Encoder, runs: list[slice]) -> Array:
+    """Gives these rows, as the host encodes them and the reference decodes them."""
+    # Threads only get in each other's way over a few weights.
+    large = (runs[0].stop - runs[0].start) * encoder.columns >= _WEIGHTS_WORTH_A_THREAD
+    each = thread_map if large else map
+    return np.vstack([*each(lambda rows: reference_decode(encoder.encode(rows)), runs)])
+
+
+def reference_tensor(model: StoredModel, name: str) -> Array:
+    tensor, storage = model.master.tensors[name], model.storages.get(name)
+    if storage is None:
+        return tensor.read()
+    return reference_rows(Encoder(tensor, storage), row_blocks(*tensor.shape))
+
+
+def reference_layer_weights(model: StoredModel, index: int) -> dict[str, Array]:
+    names = model.master.layer(index)
+    return {short: reference_tensor(model, name) for short, name in names.items()}
+
+
+def _by_sequence(sequences: int, *tensors: Array) -> list[Array]:
+    return [t.reshape(sequences, len(t) // sequences, t.shape[1]) for t in tensors]
+
+
+def scan_reference(scan: Scan[Array], decay_error: float = 0.0) -> tuple[Array, Array, Array]:
+    """Gives C · h alone, the whole output, and the last state."""
+    step = reference.step_sizes(scan.delta, scan.delta_bias, scan.delta_limit)
+    sequences = ScanSizes.of(scan).sequences
+    u, step, b, c, state = _by_sequence(sequences, scan.u, step, scan.b, scan.c, scan.state)
+    results = thread_map(
+        lambda s: reference.recurrence(
+            u[s], step[s], scan.a_log, b[s], c[s], state[s], decay_error
+        ),
+        spans(sequences, max(1, _STATES_AT_ONCE // state[0].size)),
+    )
+    bare, state = (np.concatenate(parts) for parts in zip(*results, strict=True))
+    bare, state = bare.reshape(scan.u.shape), state.reshape(scan.state.shape)
+    return bare, reference.skip_and_gate(bare, scan.u, scan.skip, scan.gate), state
+
+
+def conv_reference(
+    x: Array, weight: Array, bias: Array | None, state: Array, sequences: int
+) -> tuple[Array, Array]:
+    inputs, past = _by_sequence(sequences, x, state)
+    out, past = reference.conv(inputs, weight, bias, past)
+    return out.reshape(x.shape), past.reshape(state.shape)

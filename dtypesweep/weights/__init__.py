@@ -1,1 +1,0 @@
-"""Master weights and tokens: presets, checkpoint readers and text."""

@@ -1,0 +1,277 @@
+// One type for each kind of element, the twin of dtypesweep/formats/elements.py.
+//
+//   level(words, bit)        decodes the code that starts at `bit`; in unrolled loops `bit` is a
+//                            constant, and all that remains is two or three instructions
+//   scale(low, high)         the stored scale of a group with that range
+//   code(weight, low, high)  encodes, bit for bit as the host does
+//
+// No vendor's fp8 instruction is used: the same byte means different values on different chips.
+
+constexpr int NARROW_BITS = 16;
+
+template <bool FIRST, typename A, typename B>
+struct Choose {
+  typedef A Type;
+};
+template <typename A, typename B>
+struct Choose<false, A, B> {
+  typedef B Type;
+};
+
+template <typename T>
+DEVICE T ratio(T value, T divisor) {
+  return divisor == 0 ? T(0) : value / divisor;
+}
+
+template <typename T>
+DEVICE T clip(T value, T low, T high) {
+  return value < low ? low : value > high ? high : value;
+}
+
+DEVICE float round_away(float x) { return truncf(x + copysignf(0.49999997f, x)); }
+DEVICE double round_away(double x) { return trunc(x + copysign(0.49999999999999994, x)); }
+DEVICE float top_of(float low, float high) { return fmaxf(fabsf(low), fabsf(high)); }
+DEVICE float power_of_two(int exponent) { return float_of((127 + exponent) << 23); }
+DEVICE u64 two_words(const u32* words, int bit) {
+  return words[bit / 32] | (u64)words[bit / 32 + 1] << 32;
+}
+
+// 32 bits that cross from one word into the next. Written with 64 bits, AMD's compiler would make
+// it an unaligned load, and so keep the words in memory.
+DEVICE u32 straddling(const u32* words, int bit) {
+  return words[bit / 32] >> bit % 32 | words[bit / 32 + 1] << (32 - bit % 32);
+}
+
+// The code moved to the top of a word, with leftovers below it.
+template <int BITS>
+DEVICE u32 at_top(const u32* words, int bit) {
+  const int end = bit % 32 + BITS;
+  return end <= 32 ? words[bit / 32] << (32 - end) : straddling(words, bit + BITS - 32);
+}
+
+// `(code ^ flip) - zero` as a float, with no conversion instruction: the code stays where it lies
+// in a window of a few codes, under an exponent that makes its lowest bit worth 1.
+template <int BITS>
+DEVICE float small_integer(const u32* words, int bit, u32 flip, float zero) {
+  constexpr int WINDOW = BITS * (BITS <= 5 ? 4 : BITS <= 8 ? 2 : 1);
+  const int position = bit % WINDOW, start = bit - position;
+  const u32 window =
+      start % 32 + WINDOW > 32 ? straddling(words, start) : words[start / 32] >> start % 32;
+  const u32 origin = (127 + 23 - position) << 23, mask = ((1u << BITS) - 1) << position;
+  const float shifted = float_of(mask_then_xor(window, mask, origin | flip << position));
+  return shifted - (float_of(origin) + zero);
+}
+
+template <int WIDTH>
+struct Element {
+  typedef float Scale;
+  static constexpr int BITS = WIDTH;
+  static constexpr bool SCALED = true;
+  static constexpr bool OFFSET = false;
+
+  // Every thread of a block calls this before any decodes.
+  static DEVICE void prepare() {}
+  static DEVICE Scale scale(float low, float high) { return top_of(low, high); }
+  static DEVICE float factor(Scale scale) { return scale; }
+};
+
+template <int WIDTH>
+struct Plain : Element<WIDTH> {
+  static constexpr bool SCALED = false;
+};
+
+// A complex weight is its real part and then zeros.
+template <int WIDTH>
+struct Single : Plain<WIDTH> {
+  static DEVICE float level(const u32* words, int bit) { return float_of(words[bit / 32]); }
+  static DEVICE u64 code(float weight, float, float) { return bits_of(weight); }
+};
+typedef Single<32> Float32;
+typedef Single<64> Complex64;
+
+template <int WIDTH>
+struct Double : Plain<WIDTH> {
+  static DEVICE float level(const u32* words, int bit) {
+    return (float)__longlong_as_double(two_words(words, bit));
+  }
+  static DEVICE u64 code(float weight, float, float) { return __double_as_longlong(weight); }
+};
+typedef Double<64> Float64;
+typedef Double<128> Complex128;
+
+struct Float16 : Plain<16> {
+  static DEVICE float level(const u32* words, int bit) {
+    return half_to_float(words[bit / 32] >> bit % 32);
+  }
+  static DEVICE u64 code(float weight, float, float) { return float_to_half(weight); }
+};
+
+struct Bfloat16 : Plain<16> {
+  static DEVICE float level(const u32* words, int bit) {
+    return float_of(bit % 32 ? words[bit / 32] & 0xffff0000 : words[bit / 32] << 16);
+  }
+  static DEVICE u64 code(float weight, float, float) {
+    const u32 bits = bits_of(weight);
+    return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  }
+};
+
+enum Specials { FINITE, IEEE, NAN_AT_TOP, NAN_FOR_NEGATIVE_ZERO };
+
+template <int EXPONENT, int MANTISSA, int BIAS, Specials SPECIALS>
+struct Minifloat : Element<1 + EXPONENT + MANTISSA> {
+  static constexpr int BITS = 1 + EXPONENT + MANTISSA;
+  static constexpr int DROPPED = 23 - MANTISSA;
+  static constexpr u32 MAGNITUDE = (1u << (BITS - 1)) - 1;
+  static constexpr u32 LARGEST_CODE = MAGNITUDE - (SPECIALS == IEEE         ? 1 << MANTISSA
+                                                   : SPECIALS == NAN_AT_TOP ? 1
+                                                                            : 0);
+  static constexpr int LARGEST_EXPONENT = (LARGEST_CODE >> MANTISSA) - BIAS;
+  static_assert(SPECIALS != IEEE || (EXPONENT == 5 && BIAS == 15), "read as float16");
+
+  static DEVICE float largest() {
+    return float_of((LARGEST_CODE << DROPPED) + ((127 - BIAS) << 23));
+  }
+
+  // The fields go to float32's lowest exponents, where subnormals line up, and are scaled back.
+  static DEVICE float level(const u32* words, int bit) {
+    const u32 top = at_top<BITS>(words, bit);
+    if (SPECIALS == IEEE) return half_to_float(top >> 16 & 0xffff << (16 - BITS));
+    const u32 fields = (int)top >> (8 - EXPONENT) & (0x80000000 | MAGNITUDE << DROPPED);
+    const float value = float_of(fields) * power_of_two(127 - BIAS);
+    if (SPECIALS == NAN_FOR_NEGATIVE_ZERO && fields == 0x80000000) return float_of(0x7fc00000);
+    if (SPECIALS != NAN_AT_TOP) return value;
+    // Only the top code overflows here, and infinity times zero is NaN. A comparison is slower.
+    return fmaf(value * (3.4e38f / largest()), 0.0f, value);
+  }
+
+  static DEVICE float scale(float low, float high) { return top_of(low, high) / largest(); }
+
+  static DEVICE u64 code(float weight, float low, float high) {
+    return nearest(ratio(weight, scale(low, high)));
+  }
+
+  static DEVICE u32 nearest(float value) {
+    const float size = fminf(fabsf(value), largest());
+    const u32 bits = bits_of(size);
+    const u32 normal = (bits + (1 << (DROPPED - 1)) - 1 + (bits >> DROPPED & 1)) >> DROPPED;
+    const u32 magnitude = size < power_of_two(1 - BIAS)
+                              ? (u32)rintf(size * power_of_two(BIAS - 1 + MANTISSA))
+                              : normal - ((127 - BIAS) << MANTISSA);
+    if (SPECIALS == NAN_FOR_NEGATIVE_ZERO && magnitude == 0) return 0;
+    return magnitude | bits_of(value) >> 31 << (BITS - 1);
+  }
+};
+
+template <typename Float>
+struct Microscaled : Float {
+  typedef u8 Scale;
+
+  static DEVICE Scale scale(float low, float high) {
+    const int exponent = (int)(bits_of(top_of(low, high)) >> 23) - Float::LARGEST_EXPONENT;
+    return exponent > 0 ? exponent : 0;
+  }
+  // Byte 0 is 2^-127, a subnormal.
+  static DEVICE float factor(Scale scale) { return float_of(scale ? scale << 23 : 1 << 22); }
+  static DEVICE u64 code(float weight, float low, float high) {
+    return Float::nearest(weight / factor(scale(low, high)));
+  }
+};
+
+__device__ const float NF4_LEVELS[16] = {-1.0f,
+                                         -0.6961928009986877f,
+                                         -0.5250730514526367f,
+                                         -0.39491748809814453f,
+                                         -0.28444138169288635f,
+                                         -0.18477343022823334f,
+                                         -0.09105003625154495f,
+                                         0.0f,
+                                         0.07958029955625534f,
+                                         0.16093020141124725f,
+                                         0.24611230194568634f,
+                                         0.33791524171829224f,
+                                         0.44070982933044434f,
+                                         0.5626170039176941f,
+                                         0.7229568362236023f,
+                                         1.0f};
+
+struct NormalFloat4 : Element<4> {
+  static DEVICE float* table() {
+    __shared__ float levels[16];
+    return levels;
+  }
+  static DEVICE void prepare() {
+    if (threadIdx.x < 16) table()[threadIdx.x] = NF4_LEVELS[threadIdx.x];
+    __syncthreads();
+  }
+  static DEVICE float level(const u32* words, int bit) {
+    return table()[words[bit / 32] >> bit % 32 & 15];
+  }
+  static DEVICE u64 code(float weight, float low, float high) {
+    const float top = top_of(low, high);
+    if (top == 0) return 0;
+    const double twice = 2.0 * (weight / top);
+    int code = 0;
+    UNROLL for (int i = 0; i < 15; ++i) code += twice > (double)NF4_LEVELS[i] + NF4_LEVELS[i + 1];
+    return code;
+  }
+};
+
+// Integers from 0 or -STEPS to STEPS, counted in float32 where it can and else in float64.
+template <int WIDTH, u64 STEPS>
+struct Integer : Element<WIDTH> {
+  typedef typename Choose<WIDTH <= NARROW_BITS, float, double>::Type Real;
+  static constexpr u64 MASK = ~0ull >> (64 - WIDTH);
+  // STEPS cut to float64's 53 bits, since rounding it up would wrap.
+  static constexpr Real LARGEST = WIDTH <= 32 ? STEPS : STEPS - (STEPS >> 53);
+};
+
+template <int WIDTH>
+struct Signed : Integer<WIDTH, (1ull << (WIDTH - 1)) - 1> {
+  static constexpr u64 STEPS = (1ull << (WIDTH - 1)) - 1;
+  typedef Integer<WIDTH, STEPS> Base;
+  typedef typename Base::Real Real;
+
+  static DEVICE float level(const u32* words, int bit) {
+    if constexpr (WIDTH <= NARROW_BITS)
+      return small_integer<WIDTH>(words, bit, STEPS + 1, STEPS + 1);
+    return WIDTH == 32 ? (float)(int)words[bit / 32] : (float)(i64)two_words(words, bit);
+  }
+  static DEVICE float scale(float low, float high) { return (Real)top_of(low, high) / (Real)STEPS; }
+  static DEVICE u64 code(float weight, float low, float high) {
+    const Real scaled = ratio<Real>(weight, scale(low, high));
+    return (i64)round_away(clip<Real>(scaled, -Base::LARGEST, Base::LARGEST)) & Base::MASK;
+  }
+};
+
+template <int WIDTH>
+struct Unsigned : Integer<WIDTH, (~0ull >> (64 - WIDTH))> {
+  static constexpr u64 STEPS = ~0ull >> (64 - WIDTH);
+  static constexpr bool OFFSET = true;
+  typedef Integer<WIDTH, STEPS> Base;
+  typedef typename Base::Real Real;
+
+  static DEVICE float level(const u32* words, int bit) {
+    if constexpr (WIDTH <= NARROW_BITS) return small_integer<WIDTH>(words, bit, 0, 0.0f);
+    return WIDTH == 32 ? (float)words[bit / 32] : (float)two_words(words, bit);
+  }
+  static DEVICE float scale(float low, float high) { return ((Real)high - low) / (Real)STEPS; }
+  static DEVICE u64 code(float weight, float low, float high) {
+    const Real scaled = ratio<Real>((Real)weight - low, (Real)high - low) * (Real)STEPS;
+    return (u64)round_away(clip<Real>(scaled, 0, Base::LARGEST));
+  }
+};
+
+struct Ternary : Signed<2> {
+  static DEVICE u64 code(float weight, float low, float high) {
+    const float scaled = ratio(weight, top_of(low, high));
+    return scaled > 0.5f ? 1 : scaled < -0.5f ? 3 : 0;
+  }
+};
+
+struct Binary : Element<1> {
+  static DEVICE float level(const u32* words, int bit) {
+    return float_of(mask_then_xor(at_top<1>(words, bit), 0x80000000, bits_of(1.0f)));
+  }
+  static DEVICE u64 code(float weight, float, float) { return weight < 0; }
+};

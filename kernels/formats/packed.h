@@ -1,0 +1,135 @@
+// A packed matrix in device memory. The host defines FORMAT, a type of elements.h, and GROUP, the
+// inputs that share a scale (0 for a whole row). dtypesweep/backends/gpu/layout.py is the twin.
+//
+// The matrix is cut into tiles of 8 rows, and along its inputs into K-tiles of 128. Padding holds
+// code 0. One K-tile of one tile is 32 slots of 32 codes, a slot for each thread of a warp:
+//
+//             |<------------------ one K-tile ------------------>|
+//             | quarter 0  | quarter 1  | quarter 2  | quarter 3 |
+//     row 0   |   slot 0   |   slot 1   |   slot 2   |   slot 3  |   next K-tile ...
+//     row 1   |   slot 4   |   slot 5   |   slot 6   |   slot 7  |
+//      ...
+//     row 7   |   slot 28  |   slot 29  |   slot 30  |   slot 31 |
+//
+// A slot's codes are a bit stream of BITS words. In memory the slots take turns, LOAD_WORDS words
+// each, so that a warp's loads are consecutive:
+//
+//     [tile][K-tile][BITS / LOAD_WORDS][slot][LOAD_WORDS]
+//
+// A warp is 32 consecutive threads on every vendor, so half of a wave that is 64 wide.
+
+#include "formats/elements.h"
+
+typedef FORMAT Format;
+
+constexpr int WARP = 32;
+constexpr int TILE_ROWS = 8;
+constexpr int QUARTERS = 4;
+constexpr int QUARTER = 32;
+constexpr int K_TILE = QUARTERS * QUARTER;
+constexpr int BITS = Format::BITS;
+constexpr int LOAD_WORDS = BITS % 4 == 0 ? 4 : BITS % 2 == 0 ? 2 : 1;
+
+// A run is the codes that a thread holds in registers at once.
+constexpr int RUN = BITS % 16 ? QUARTER : 8;
+constexpr int RUNS_PER_K_TILE = QUARTER / RUN;
+constexpr int RUN_WORDS = RUN * BITS / 32;
+
+// A quarter lies within one group, unless groups end at odd multiples of 16.
+constexpr int SEGMENT = GROUP % QUARTER == 0 ? QUARTER : 16;
+constexpr int SEGMENTS = QUARTER / SEGMENT;
+
+struct Run {
+  u32 words[RUN_WORDS];
+
+  DEVICE float level(int index) const { return Format::level(words, index * BITS); }
+
+  // The level less `zero`, at no cost beyond the level's own.
+  DEVICE float centred(int index, float zero) const {
+    if constexpr (Format::OFFSET && BITS <= NARROW_BITS) {
+      return small_integer<BITS>(words, index * BITS, 0, zero);
+    }
+    return level(index);
+  }
+};
+
+struct Affine {
+  float scale, offset;
+
+  DEVICE float operator()(float level) const {
+    if (Format::OFFSET) return level * scale + offset;
+    return Format::SCALED ? level * scale : level;
+  }
+
+  // Sums of levels can be scaled afterwards. They are counted from the level nearest to a weight
+  // of zero, lest they cancel; what remains of the offset then multiplies the sum of the inputs.
+  DEVICE float zero() const {
+    if (!Format::OFFSET) return 0.0f;
+    const float largest = (1 << (BITS <= NARROW_BITS ? BITS : 0)) - 1;
+    return fminf(fmaxf(rintf(-offset * fast_reciprocal(scale)), 0.0f), largest);
+  }
+
+  DEVICE float remainder() const { return fmaf(zero(), scale, offset); }
+
+  DEVICE float add_scaled(float total, float level_sum, float input_sum) const {
+    total = fmaf(level_sum, scale, total);
+    return Format::OFFSET ? fmaf(remainder(), input_sum, total) : total;
+  }
+};
+
+DEVICE u32 group_of(u32 column) { return GROUP ? column / (GROUP ? GROUP : 1u) : 0; }
+
+// One slot along a row. Offsets within a row fit in 32 bits, which keeps addressing cheap.
+struct RowCursor {
+  u32* slot;
+  const Format::Scale* scales;
+  const float* offsets;
+
+  // `word` and `index` count the slot's words and runs along the whole row.
+  DEVICE u32& word(u32 word) const {
+    return slot[word / LOAD_WORDS * WARP * LOAD_WORDS + word % LOAD_WORDS];
+  }
+
+  DEVICE Run run(u32 index) const {
+    const u32* start = slot + index * (RUN_WORDS * WARP);
+    Run run;
+    UNROLL for (int first = 0; first < RUN_WORDS; first += LOAD_WORDS) {
+      const Words<LOAD_WORDS> loaded = load_once((const Words<LOAD_WORDS>*)(start + first * WARP));
+      UNROLL for (int i = 0; i < LOAD_WORDS; ++i) run.words[first + i] = loaded.at[i];
+    }
+    return run;
+  }
+
+  DEVICE Affine affine(u32 column) const {
+    if (!Format::SCALED) return {1.0f, 0.0f};
+    const u32 index = group_of(column) * TILE_ROWS;
+    return {Format::factor(scales[index]), Format::OFFSET ? offsets[index] : 0.0f};
+  }
+};
+
+struct Packed {
+  u32* codes;
+  Format::Scale* scales;  // [tile][group][row of the tile], as the offsets are
+  float* offsets;
+  int rows, columns, k_tiles, groups;
+
+  DEVICE int tiles() const { return ceil_div(rows, TILE_ROWS); }
+  DEVICE u32* tile(u32 index) const { return codes + (u64)index * (u32)(k_tiles * BITS * WARP); }
+
+  DEVICE u64 scale_index(u32 row, u32 group) const {
+    return (u64)(row / TILE_ROWS) * (u32)(groups * TILE_ROWS) + group * TILE_ROWS + row % TILE_ROWS;
+  }
+
+  // Rows past the last tile are read from that tile, and their results dropped.
+  DEVICE RowCursor cursor(u32 row, u32 quarter) const {
+    row = smaller<u32>(row, (tiles() - 1) * TILE_ROWS + row % TILE_ROWS);
+    const u64 first = scale_index(row, 0);
+    u32* slot = tile(row / TILE_ROWS) + (row % TILE_ROWS * QUARTERS + quarter) * LOAD_WORDS;
+    return {opaque(slot), opaque(scales + first), opaque(offsets + first)};
+  }
+};
+
+DEVICE u32 first_column(u32 run_index, u32 quarter) {
+  return run_index / RUNS_PER_K_TILE * K_TILE + quarter * QUARTER +
+         run_index % RUNS_PER_K_TILE * RUN;
+}

@@ -1,0 +1,36 @@
+// Small kernels with one thread an element.
+
+#include "common/portable.h"
+#include "common/activations.h"
+#include "operators/linear/epilogue.h"
+
+constexpr int THREADS = 256;
+
+KERNEL(THREADS, 1) copy_view(View source, View out, int rows, int columns) {
+  begin_kernel();
+  const i64 row = global_thread() / columns, column = global_thread() % columns;
+  if (row < rows) out(row, column) = source(row, column);
+}
+
+KERNEL(THREADS, 1) zero_view(View out, int rows, int columns) {
+  begin_kernel();
+  const i64 row = global_thread() / columns, column = global_thread() % columns;
+  if (row < rows) out(row, column) = 0.0f;
+}
+
+// For the few models that gate after their norm. The others gate within the scan.
+KERNEL(THREADS, 1) apply_gate(View gate, View out, int rows, int columns) {
+  begin_kernel();
+  const i64 row = global_thread() / columns, column = global_thread() % columns;
+  if (row < rows) out(row, column) *= silu(gate(row, column));
+}
+
+// Finishes a linear whose K-tiles were split (linear/split_k.h).
+KERNEL(THREADS, 1) sum_parts(View parts, int count, Epilogue finish, int tokens, int rows) {
+  begin_kernel();
+  const i64 token = global_thread() / rows, row = global_thread() % rows;
+  if (token >= tokens) return;
+  float sum = 0.0f;
+  for (i64 part = 0; part < count; ++part) sum += parts(part * tokens + token, row);
+  finish(token, row, sum);
+}

@@ -1,0 +1,120 @@
+// Linear for a few tokens, bound by reading the weights. A block takes one token and ROW_TILES
+// tiles. Its warps take the K-tiles in turn, a thread to a slot, and fetch one run ahead.
+
+#include "common/portable.h"
+#include "formats/packed.h"
+#include "operators/linear/epilogue.h"
+
+constexpr int BLOCK_ROWS = ROW_TILES * TILE_ROWS;
+// Keeps the four quarters in different banks.
+constexpr int QUARTER_STRIDE = QUARTER + 4;
+// Scaling a sum is cheaper than scaling each weight, but a wide level times an input can overflow.
+constexpr bool SCALE_SUMS = Format::SCALED && BITS <= NARROW_BITS;
+
+struct alignas(16) Four {
+  float at[4];
+};
+
+struct Fetched {
+  Run runs[ROW_TILES];
+  Affine affines[ROW_TILES][SEGMENTS];
+};
+
+DEVICE void accumulate(const Fetched& weights, int run, const float* inputs, float* sums) {
+  constexpr int SPAN = RUN < SEGMENT ? RUN : SEGMENT;
+  UNROLL for (int first = 0; first < RUN; first += SPAN) {
+    const int segment = (run * RUN + first) / SEGMENT;
+    float partial[ROW_TILES] = {}, input_sum = 0.0f;
+    UNROLL for (int i = first; i < first + SPAN; i += 4) {
+      const Four four = *(const Four*)(inputs + run * RUN + i);
+      UNROLL for (int j = 0; j < 4; ++j) {
+        input_sum += four.at[j];
+        UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
+          const Run& codes = weights.runs[tile];
+          const Affine affine = weights.affines[tile][segment];
+          const float weight =
+              SCALE_SUMS ? codes.centred(i + j, affine.zero()) : affine(codes.level(i + j));
+          partial[tile] = fmaf(weight, four.at[j], partial[tile]);
+        }
+      }
+    }
+    UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
+      const Affine affine = weights.affines[tile][segment];
+      sums[tile] = SCALE_SUMS ? affine.add_scaled(sums[tile], partial[tile], input_sum)
+                              : sums[tile] + partial[tile];
+    }
+  }
+}
+
+KERNEL(MOST_WARPS* WARP, 1)
+linear_vector(Packed matrix, View x, Epilogue finish, int tokens, int fits_cache) {
+  alignas(16) __shared__ float staged[MOST_WARPS][QUARTERS * QUARTER_STRIDE];
+  __shared__ float warp_sums[MOST_WARPS][BLOCK_ROWS];
+  const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, quarter = lane % QUARTERS;
+  const int warps = blockDim.x / WARP;
+  const int token = blockIdx.x % tokens, first_row = blockIdx.x / tokens * BLOCK_ROWS;
+
+  RowCursor rows[ROW_TILES];
+  UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
+    rows[tile] = matrix.cursor(first_row + tile * TILE_ROWS + lane / QUARTERS, quarter);
+  }
+  Fetched next;
+  auto fetch_weights = [&](int k_tile, int run) {
+    UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
+      next.runs[tile] = rows[tile].run(k_tile * RUNS_PER_K_TILE + run);
+      UNROLL for (int s = 0; s < SEGMENTS && run == 0; ++s) {
+        const int column = k_tile * K_TILE + quarter * QUARTER + s * SEGMENT;
+        next.affines[tile][s] = rows[tile].affine(column);
+      }
+    }
+  };
+  float next_inputs[QUARTERS];
+  const float* inputs = opaque(x.address(token, lane));
+  auto fetch_inputs = [&](u32 k_tile) {
+    const float* start = inputs + k_tile * K_TILE;
+    const int left = matrix.columns - k_tile * K_TILE - lane;
+    UNROLL for (int q = 0; q < QUARTERS; ++q) {
+      next_inputs[q] = q * QUARTER < left ? start[q * QUARTER] : 0.0f;
+    }
+  };
+
+  admit_next_kernel();
+  if (warp < matrix.k_tiles) fetch_weights(warp, 0);
+  if (fits_cache && threadIdx.x < ROW_TILES && first_row + threadIdx.x * TILE_ROWS < matrix.rows) {
+    prefetch(matrix.tile(first_row / TILE_ROWS + threadIdx.x), matrix.k_tiles * BITS * WARP * 4);
+  }
+  if (finish.bias && threadIdx.x == 0) prefetch_word(&finish.bias(0, first_row));
+  Format::prepare();
+  await_previous_kernel();
+  fetch_inputs(warp);
+
+  float sums[ROW_TILES] = {};
+  for (int k_tile = warp; k_tile < matrix.k_tiles; k_tile += warps) {
+    sync_warp();
+    UNROLL for (int q = 0; q < QUARTERS; ++q) {
+      staged[warp][q * QUARTER_STRIDE + lane] = next_inputs[q];
+    }
+    sync_warp();
+    UNROLL for (int run = 0; run < RUNS_PER_K_TILE; ++run) {
+      const Fetched weights = next;
+      if (run + 1 < RUNS_PER_K_TILE) {
+        fetch_weights(k_tile, run + 1);
+      } else if (k_tile + warps < matrix.k_tiles) {
+        fetch_weights(k_tile + warps, 0);
+        fetch_inputs(k_tile + warps);
+      }
+      accumulate(weights, run, &staged[warp][quarter * QUARTER_STRIDE], sums);
+    }
+  }
+
+  UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
+    sums[tile] += exchange_xor(sums[tile], 1);
+    sums[tile] += exchange_xor(sums[tile], 2);
+    if (quarter == 0) warp_sums[warp][tile * TILE_ROWS + lane / QUARTERS] = sums[tile];
+  }
+  __syncthreads();
+  if (threadIdx.x >= BLOCK_ROWS || first_row + threadIdx.x >= matrix.rows) return;
+  float sum = 0.0f;
+  for (int t = 0; t < warps; ++t) sum += warp_sums[t][threadIdx.x];
+  finish(token, first_row + threadIdx.x, sum);
+}

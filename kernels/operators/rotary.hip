@@ -1,0 +1,25 @@
+// Rotary embedding, one thread an element. In each head, element i < rotated / 2 turns with
+// element i + pairing / 2, by (start + token) * base^(-2i / pairing). The others are copied.
+
+#include "common/portable.h"
+
+constexpr int THREADS = 256;
+
+KERNEL(THREADS, 1)
+rotary(View x, View out, int tokens, int columns, int head_width, int rotated, int pairing,
+       int start, float base) {
+  begin_kernel();
+  const i64 token = global_thread() / columns;
+  const int column = global_thread() % columns;
+  if (token >= tokens) return;
+  const int in_head = column % head_width, distance = pairing / 2, pair = in_head % distance;
+  float value = x(token, column);
+  if (in_head < pairing && pair < rotated / 2) {
+    // In float32 the angle of a late position would be off by whole degrees.
+    const double angle = (start + token) * pow((double)base, -2.0 * pair / pairing);
+    const float partner =
+        in_head < distance ? -x(token, column + distance) : x(token, column - distance);
+    value = value * cos(angle) + partner * sin(angle);
+  }
+  out(token, column) = value;
+}

@@ -1,0 +1,148 @@
+"""Hub ids, against a small hub on loopback."""
+
+import hashlib
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from dtypesweep.checkpoints.load import load_master
+from dtypesweep.spec.architecture import EMBEDDING
+from tests.helpers import CHECKPOINTS, QUICK, command, copy_checkpoint, edit_json
+
+REVISIONS = {
+    ("lab/model", "main"): "mamba2",
+    ("lab/model", "old"): "mamba-original",
+    ("lab/private", "main"): "mamba",
+    ("EleutherAI/gpt-neox-20b", "main"): "mamba",
+}
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        if self.server.down:
+            return self.answer(503, {})
+        found = re.fullmatch(r"/(\w+/[\w-]+)/resolve/(\w+)/(.+)", self.path)
+        repository, revision, name = found.groups() if found else (None, None, None)
+        allowed = repository != "lab/private" or self.headers["Authorization"] == "Bearer secret"
+        if not allowed or (repository, "main") not in REVISIONS:
+            return self.answer(404, {"X-Error-Code": "RepoNotFound"})
+        commits = {hashlib.sha1(key[1].encode()).hexdigest(): key[1] for key in REVISIONS}
+        revision = commits.get(revision, revision)
+        if (repository, revision) not in REVISIONS:
+            return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        headers = {"X-Repo-Commit": hashlib.sha1(revision.encode()).hexdigest()}
+        path = CHECKPOINTS[REVISIONS[repository, revision]] / name
+        if not path.exists():
+            explained = headers | {"X-Error-Code": "EntryNotFound"}
+            return self.answer(404, {} if self.server.is_mirror else explained)
+        content = path.read_bytes()
+        headers["ETag"] = f'"{hashlib.sha256(content).hexdigest()}"'
+        if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
+            return self.answer(206, headers, content[int(part[1]) : int(part[2]) + 1])
+        if self.command == "GET":
+            self.server.fetched.append(name)
+        return self.answer(200, headers, content)
+
+    do_GET = do_HEAD
+
+    def answer(self, status, headers, content=b""):
+        self.send_response(status)
+        for header in (headers | {"Content-Length": len(content)}).items():
+            self.send_header(*header)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(content)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.fetched, server.down, server.is_mirror = [], False, False
+        settings = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": tmp_path,
+            "HF_HUB_CACHE": tmp_path / "hub",
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_TOKEN": "",
+            "NO_PROXY": "127.0.0.1",
+        }
+        options = "--dtype", "int4", "--format", "json"
+        server.run = lambda *arguments, **env: command(*options, *arguments, env=settings | env)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def assert_ran(run, name):
+    assert run.code == 0, run.err
+    assert run.json["settings"]["model"] == load_master(CHECKPOINTS[name]).identity
+
+
+def test_only_what_is_needed_is_fetched_and_only_once(hub):
+    assert_ran(hub.run("--model", "lab/model", "--backend", "cpu"), "mamba2")
+    files = sorted(path.name for path in CHECKPOINTS["mamba2"].iterdir())
+    assert sorted(hub.fetched) == [name for name in files if name != "tokenizer.json"]
+    assert_ran(hub.run("--model", "lab/model", *QUICK), "mamba2")
+    assert sorted(hub.fetched) == files
+
+
+def test_revisions_and_offline_use(hub):
+    old = "--model", "lab/model", "--revision", "old", *QUICK
+    hub.run(*old, HF_HUB_OFFLINE="1").assert_refused("lab/model", "HF_HUB_OFFLINE")
+    assert_ran(hub.run(*old), "mamba-original")
+    assert_ran(hub.run(*old, HF_HUB_OFFLINE="1"), "mamba-original")
+    hub.run("--model", "lab/model", "--revision", "none").assert_refused("no revision 'none'")
+
+
+def test_a_cached_model_runs_while_the_hub_is_down(hub):
+    assert_ran(hub.run("--model", "lab/model", *QUICK), "mamba2")
+    hub.down = True
+    assert_ran(hub.run("--model", "lab/model", *QUICK), "mamba2")
+
+
+def test_a_mirror_may_answer_with_a_bare_404(hub):
+    hub.is_mirror = True
+    assert_ran(hub.run("--model", "lab/model", "--revision", "old", *QUICK), "mamba-original")
+
+
+def test_tokens_and_unknown_repositories(hub):
+    hub.run("--model", "lab/private").assert_refused("lab/private", "HF_TOKEN")
+    assert_ran(hub.run("--model", "lab/private", *QUICK, HF_TOKEN="secret"), "mamba")
+
+
+def test_a_tokenizer_from_the_hub(hub):
+    assert_ran(
+        hub.run("--model", CHECKPOINTS["mamba"], "--tokenizer", "lab/model", *QUICK), "mamba"
+    )
+    assert hub.fetched == ["tokenizer.json"]
+
+
+def test_a_published_vocabulary_with_no_tokenizer_takes_gpt_neox(hub, tmp_path):
+    folder = copy_checkpoint("mamba", tmp_path / "m")
+    (folder / "tokenizer.json").unlink()
+    hub.run("--model", folder, *QUICK).assert_refused("--tokenizer")
+    assert hub.fetched == []
+    tensors = load_file(folder / "model.safetensors")
+    table = tensors[EMBEDDING]
+    tensors[EMBEDDING] = np.resize(table, (50280, table.shape[1]))
+    save_file(tensors, folder / "model.safetensors")
+    edit_json(folder / "config.json", vocab_size=50280)
+    run = hub.run("--model", folder, *QUICK)
+    assert (run.code, hub.fetched) == (0, ["tokenizer.json"]), run.err
+
+
+def test_a_dry_run_fetches_no_weights(hub):
+    remote, local = (
+        hub.run("--model", m, "--dry-run") for m in ("lab/model", CHECKPOINTS["mamba2"])
+    )
+    assert remote.json["sizes"] == local.json["sizes"]
+    assert not [name for name in hub.fetched if name.endswith(".safetensors")]

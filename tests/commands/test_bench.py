@@ -1,0 +1,79 @@
+import itertools
+
+import pytest
+
+from dtypesweep.backends import cpu
+from dtypesweep.backends.cpu import CpuBackend
+from dtypesweep.commands.bench import timed_runs
+from dtypesweep.models.language import Piece
+from tests.helpers import CHECKPOINTS
+
+
+@pytest.fixture
+def bench(cli, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "flush_bytes", 1 << 20)
+    return lambda *arguments: cli("bench", "--repeats", 3, "--format", "json", *arguments)
+
+
+@pytest.mark.parametrize("name", ["mamba", "mamba2", "falcon-mamba"])
+def test_decode_matches_prefill_and_both_are_timed(backend, bench, name):
+    model = "--model", CHECKPOINTS[name], "--seq-len", 40, "--batch", 2
+    run = bench(*model, "--dtype", "uint4", "--backend", backend)
+    prefill, decode = run.json["results"]
+    assert (run.code, prefill["tokens"], decode["tokens"]) == (0, 80, 2)
+    assert decode["phase"] == "decode"
+    assert decode["kernel_error"] < 1e-5
+    assert decode["tokens_per_second"] == pytest.approx(2 / decode["seconds"])
+
+
+def test_linear_figures_follow_from_the_time(backend, bench):
+    shape = "--shape", "64x256", "--tokens", "1,16"
+    report = bench("--op", "linear", *shape, "--dtype", "int4", "--backend", backend).json
+    assert [row["tokens"] for row in report["results"]] == [1, 16]
+    for row in report["results"]:
+        assert row["bytes_moved"] == 64 * 256 // 2 + 64 * 2 * 4
+        assert row["gb_per_second"] == pytest.approx(row["bytes_moved"] / row["seconds"] / 1e9)
+        share = row["gb_per_second"] / report["bandwidth_gb_per_second"]
+        assert row["bandwidth_share"] == pytest.approx(share)
+
+
+def test_scan(backend, bench):
+    (row,) = bench("--op", "scan", "--shape", "2x33x40", "--backend", backend).json["results"]
+    assert (row["status"], row["tokens"], row["repeats"]) == ("pass", 66, 3)
+
+
+def test_a_wrong_result_is_not_timed(bench, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "linear", lambda self, x, matrix, out, *_: out.fill(1))
+    run = bench("--op", "linear", "--shape", "8x32", "--dtype", "int4", "--backend", "cpu")
+    (row,) = run.json["results"]
+    assert (run.code, row["status"], row["seconds"]) == (1, "fail", None)
+
+
+def test_a_decode_that_forgets_its_state_fails(bench, monkeypatch):
+    monkeypatch.setattr(
+        timed_runs._Stream, "piece", lambda self, tokens, fresh: Piece(0, tokens, 1)
+    )
+    run = bench("--model", CHECKPOINTS["mamba"], "--dtype", "int8", "--backend", "cpu")
+    assert [row["status"] for row in run.json["results"]] == ["pass", "fail"]
+
+
+@pytest.mark.parametrize(
+    "subject",
+    [
+        ("--op", "linear", "--shape", "8x32", "--dtype", "int4"),
+        ("--op", "scan", "--shape", "1x9x9"),
+        ("--model", CHECKPOINTS["mamba"], "--seq-len", 4, "--dtype", "int4"),
+    ],
+)
+def test_the_recording_that_is_timed_is_what_is_checked(bench, monkeypatch, subject):
+    record = CpuBackend.record
+    monkeypatch.setattr(CpuBackend, "record", lambda self, work: record(self, lambda: None))
+    rows = bench(*subject, "--backend", "cpu").json["results"]
+    assert {(row["status"], row["seconds"]) for row in rows} == {("fail", None)}
+
+
+def test_an_interval_below_zero_is_measured_again(bench, monkeypatch):
+    intervals = itertools.cycle([-1e-7, 2e-6, 0])
+    monkeypatch.setattr(cpu._Call, "seconds", lambda self: next(intervals))
+    (row,) = bench("--op", "scan", "--shape", "1x99x999", "--backend", "cpu").json["results"]
+    assert (row["seconds"], row["repeats"]) == (2e-6, 3)

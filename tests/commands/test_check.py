@@ -1,0 +1,169 @@
+import json
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+from dtypesweep.backends.cpu import CpuBackend
+from dtypesweep.backends.gpu import plans
+from dtypesweep.backends.gpu.cuda import nvidia_target
+from dtypesweep.backends.gpu.layout import WARP, Tiling
+from dtypesweep.backends.gpu.programs import catalogue
+from dtypesweep.backends.gpu.rocm import amd_target
+from dtypesweep.commands.check.suite import OPS, select
+from dtypesweep.errors import BackendError
+from dtypesweep.formats.registry import select_dtypes
+from dtypesweep.formats.storage import Storage
+from tests.helpers import DATA, python
+
+ROTARY = "check", "--backend", "cpu", "--op", "rotary"
+
+
+def test_everything_passes(backend, cli):
+    run = cli("check", "--backend", backend, "--format", "json")
+    rows = run.json["results"]
+    assert [row for row in rows if row["status"] not in ("pass", "skip")] == []
+    assert run.code == 0
+    skipped = {"vendor"} | ({"graph", "encode"} if backend == "cpu" else set())
+    assert {row["op"] for row in rows if row["status"] == "pass"} >= {*OPS} - skipped
+
+
+def test_an_encoder_is_never_compared_with_itself(cli):
+    rows = cli("check", "--backend", "cpu", "--op", "encode", "--format", "json").json["results"]
+    assert {(row["status"], "itself" in row["message"]) for row in rows} == {("skip", True)}
+
+
+@pytest.mark.parametrize(
+    ("target", "processors"),
+    [(nvidia_target("sm_90"), 132), (amd_target("gfx942"), 304), (amd_target("gfx1100"), 96)],
+)
+def test_every_linear_variant_loops_over_groups_and_is_split(target, processors):
+    def variant(program):
+        named = dict(program.definitions)
+        return program.file, *(named.get(k) for k in ("ROW_TILES", "BLOCK_TOKENS", "SCALE_SUMS"))
+
+    for dtype in select_dtypes("all,extended"):
+        reached = set()
+        for case, _ in select([dtype], ["linear"]):
+            tokens, rows, columns = case.take("tokens rows columns")
+            tiling = Tiling(case.storage, rows, columns)
+            plan = plans.linear(tiling, tokens, case.kernels, target, processors)
+            vector = plan.program.file == "linear_vector"
+            loops = tiling.k_tiles > plan.threads // WARP if vector else plan.k_tiles_per_split > 1
+            if loops and (tiling.groups > 1 or not case.scale) and (vector or plan.splits > 1):
+                reached.add(variant(plan.program))
+        storages = [Storage.of(dtype, scale) for scale in ("tensor", "group:32", "group:128")]
+        wanted = {variant(p) for p in catalogue(target, storages) if p.file.startswith("linear")}
+        assert wanted <= reached, dtype.name
+
+
+def break_rotary(monkeypatch, damage):
+    right = CpuBackend.rotary
+
+    def wrong(self, x, out, rotary):
+        before = out.copy()
+        right(self, x, out, rotary)
+        damage(out, before)
+
+    monkeypatch.setattr(CpuBackend, "rotary", wrong)
+
+
+def off_by_a_little(out, before):
+    out[1, 2:4] += 0.01
+
+
+def unwritten(out, before):
+    out[1, 2] = before[1, 2]
+
+
+def overrun(out, before):
+    out.base[-1, 3] = 0
+
+
+def unsteady(out, before, random=np.random.default_rng(0)):  # noqa: B008
+    out += out * 1e-6 * random.standard_normal(out.shape)
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (off_by_a_little, "out [1, 2]: expected"),
+        (unwritten, "actual nan"),
+        (overrun, "sentinels"),
+        (unsteady, "run 2 against run 1"),
+    ],
+)
+def test_faults_are_seen_and_located(cli, monkeypatch, tmp_path, damage, words):
+    break_rotary(monkeypatch, damage)
+    run = cli(*ROTARY, "--junit", tmp_path / "junit.xml")
+    *lines, summary = run.out.splitlines()
+    assert run.code == 1
+    assert all(line.startswith("FAIL ") and words in line for line in lines)
+    assert summary.startswith("0 passed, 3 failed")
+    suite = ElementTree.parse(tmp_path / "junit.xml").getroot()
+    assert (suite.get("failures"), len(suite.findall("testcase/failure"))) == ("3", 3)
+
+
+def test_a_failure_while_cleaning_up_does_not_hide_the_first(cli, monkeypatch):
+    def faulting(*_):
+        try:
+            raise BackendError("the launch failed")
+        finally:
+            raise BackendError("freeing failed")
+
+    monkeypatch.setattr(CpuBackend, "rotary", faulting)
+    rows = cli(*ROTARY, "--format", "json").json["results"]
+    assert [row["message"] for row in rows] == ["the launch failed"] * 3
+
+
+def test_a_dump_replays_and_is_never_overwritten(cli, monkeypatch, tmp_path):
+    replay = "check", "--backend", "cpu", "--replay", tmp_path
+    with monkeypatch.context() as patch:
+        break_rotary(patch, off_by_a_little)
+        failed = cli(*ROTARY, "--dump", tmp_path)
+        assert sorted(cli(*replay).out.splitlines()) == sorted(failed.out.splitlines())
+        cli(*ROTARY, "--dump", tmp_path)
+    assert "6 passed, 0 failed" in cli(*replay).out
+    folder = next(tmp_path.iterdir())
+    assert "out: actual" in np.load(folder / "outputs.npz")
+
+    np.savez(folder / "inputs.npz", x=np.zeros((3, 5), np.float32))
+    cli(*replay[:-1], folder).assert_refused("damaged")
+    (folder / "inputs.npz").write_bytes(b"PK")
+    cli(*replay).assert_refused(folder)
+
+
+def test_stored_format_1_dumps_replay(backend, cli):
+    run = cli("check", "--backend", backend, "--replay", DATA / "dumps", "--format", "json")
+    assert run.code == 0
+    assert {row["op"] for row in run.json["results"]} == {*OPS}
+    for case in (DATA / "dumps").glob("*/case.json"):
+        assert json.loads(case.read_text())["format"] == 1
+
+
+def test_a_check_that_kills_the_process_is_left_in_the_dump_and_fails_junit(cli, tmp_path):
+    script = (
+        "import os; from dtypesweep.backends.cpu import CpuBackend; "
+        "CpuBackend.score = lambda *_: os._exit(9); import dtypesweep.__main__"
+    )
+    dump, junit = tmp_path / "dump", tmp_path / "junit.xml"
+    assert cli(*ROTARY, "--junit", junit).code == 0
+    assert (
+        python("-c", script, *ROTARY, "--op", "score", "--dump", dump, "--junit", junit).code == 9
+    )
+    assert [folder.name.split("-")[0] for folder in dump.iterdir()] == ["score"]
+    assert "1 passed" in cli("check", "--backend", "cpu", "--replay", dump).out
+    assert "process ended" in ElementTree.parse(junit).find("testcase/error").get("message")
+
+
+def test_a_check_in_which_nothing_passed_says_so(cli, tmp_path):
+    only_skips = "check", "--backend", "cpu", "--op", "graph"
+    run = cli(*only_skips)
+    assert (run.code, run.out.endswith("NOTHING PASSED\n")) == (0, True)
+    assert "NOTHING" not in cli(*ROTARY).out
+
+
+@pytest.mark.parametrize(("more", "failures"), [((), 0), (("--op", "graph"), 1)])
+def test_fail_on_skip(cli, tmp_path, more, failures):
+    assert cli(*ROTARY, *more, "--fail-on-skip", "--junit", tmp_path / "j.xml").code == failures
+    assert ElementTree.parse(tmp_path / "j.xml").getroot().get("failures") == str(failures)

@@ -1,0 +1,115 @@
+import gzip
+import json
+
+import numpy as np
+import pytest
+
+from dtypesweep import DtypesweepWarning
+from dtypesweep.measure.workload import WorkloadRequest
+from tests.helpers import MAMBA, TEXT, command, copy_checkpoint, edit_json, expected
+
+
+def windows(text=TEXT, **options):
+    return WorkloadRequest(MAMBA, text=text, **options).load().inputs
+
+
+def test_windows_drop_the_remainder_unless_it_is_all():
+    assert windows().shape == (19, 128)
+    assert windows()[0, :16].tolist() == expected("mamba")["first_tokens"]
+    np.testing.assert_array_equal(windows(max_tokens=300), windows()[:2])
+    np.testing.assert_array_equal(windows(max_tokens=5), windows()[:1, :5])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_text_as_people_save_it(tmp_path, encoding, newline):
+    path = tmp_path / "my téxt.txt"
+    path.write_bytes(TEXT.read_text().replace("\n", newline).encode(encoding))
+    np.testing.assert_array_equal(windows(path), windows())
+
+
+def test_standard_input_is_identified_by_content():
+    options = "--model", MAMBA, "--dtype", "int8", "--max-tokens", 9, "--format", "json"
+    piped = command(*options, "--backend", "cpu", "--text", "-", input=TEXT.read_bytes())
+    assert (
+        piped.json["settings"]["text"]
+        == WorkloadRequest(MAMBA, text=TEXT, max_tokens=9).load().settings["text"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "empty"),
+        (b" \n", "empty"),
+        (b"caf\xe9 x", "UTF-8"),
+        (b"abcde\0f", "binary"),
+        (gzip.compress(b"Once upon a time"), "gzip: unpack it"),
+        (b"PAR1\x15\x04", "Parquet file: export"),
+    ],
+)
+def test_unusable_texts(cli, tmp_path, content, cause):
+    (tmp_path / "t.txt").write_bytes(content)
+    cli("--model", MAMBA, "--text", tmp_path / "t.txt").assert_refused("t.txt", cause)
+
+
+def test_a_saved_truncation_is_not_applied(tmp_path):
+    tokenizer = copy_checkpoint("mamba", tmp_path / "m") / "tokenizer.json"
+    cut = {"direction": "Right", "max_length": 8, "strategy": "LongestFirst", "stride": 0}
+    edit_json(tokenizer, truncation=cut)
+    np.testing.assert_array_equal(windows(tokenizer=tokenizer), windows())
+
+
+def test_unusable_tokenizers(cli, tmp_path):
+    folder = copy_checkpoint("mamba", tmp_path / "m")
+    tokenizer, run = folder / "tokenizer.json", ("--model", folder, "--text", TEXT)
+    definition = json.loads(tokenizer.read_text())
+    definition["model"]["vocab"]["P"] = 600
+    tokenizer.write_text(json.dumps(definition))
+    cli(*run).assert_refused("tokenizer.json", "600", "vocabulary of 512")
+    tokenizer.write_text("{}")
+    cli(*run).assert_refused("tokenizer.json", "not a usable tokenizer")
+    tokenizer.unlink()
+    cli(*run).assert_refused("--tokenizer")
+    assert cli(*run, "--tokenizer", MAMBA, "--dtype", "int8", "--max-tokens", 4).code == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("vocab.json", b'{"a": 0, "b": 1}', "only a vocabulary"),
+        ("tokenizer.model", b"\n\x0e\n\x05<unk>\x15\0\0\0\0", "SentencePiece"),
+    ],
+)
+def test_other_kinds_of_tokenizer_are_named_with_the_cure(cli, tmp_path, name, content, cause):
+    folder = copy_checkpoint("mamba", tmp_path / "m")
+    (folder / "tokenizer.json").unlink()
+    (folder / name).write_bytes(content)
+    for named in (), ("--tokenizer", folder / name):
+        cli("--model", folder, "--text", TEXT, *named).assert_refused(cause, "save_pretrained")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_json_lines_are_scored_by_their_text(tmp_path, encoding):
+    paragraphs = TEXT.read_text().split("\n\n")
+    lines = [json.dumps({"id": n, "text": text}) for n, text in enumerate(paragraphs)]
+    (path := tmp_path / "t.JSONL").write_bytes("\r\n\r\n".join(lines).encode(encoding))
+    np.testing.assert_array_equal(windows(path), windows())
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [('{"prompt": "a b c"}', "no line has a `text`"), ('{"text": "a b"}\n{"text', "line 2")],
+)
+def test_unusable_json_lines(cli, tmp_path, content, cause):
+    (tmp_path / "t.jsonl").write_text(content)
+    cli("--model", MAMBA, "--text", tmp_path / "t.jsonl").assert_refused("t.jsonl", cause)
+
+
+@pytest.mark.parametrize(
+    ("name", "remark"), [("t.jsonl", "1 line.* no `text`"), ("t.txt", "JSON and all")]
+)
+def test_doubtful_json_lines_get_a_warning(tmp_path, name, remark):
+    (tmp_path / name).write_text('{"text": "Once upon a time"}\n{"title": "None"}\n')
+    with pytest.warns(DtypesweepWarning, match=remark):
+        windows(tmp_path / name)
