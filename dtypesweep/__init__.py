@@ -16,7 +16,8 @@ from dtypesweep.errors import (
 from dtypesweep.version import __version__
 
 if TYPE_CHECKING:
-    from dtypesweep.api import Model, Mounted, build_model, mount, sweep
+    from dtypesweep.api import Model, Mounted, build_model, mount, quantize, sweep
+    from dtypesweep.commands.quantize.records import QuantizeReport
     from dtypesweep.commands.sweep.records import Report, Row
     from dtypesweep.formats.codec import Encoded, decode, encode
 
@@ -29,6 +30,7 @@ __all__ = [
     "InputError",
     "Model",
     "Mounted",
+    "QuantizeReport",
     "Report",
     "Row",
     "__version__",
@@ -36,13 +38,15 @@ __all__ = [
     "decode",
     "encode",
     "mount",
+    "quantize",
     "sweep",
 ]
 
 # Imported on first use, so that `--help` and the compiler's workers load no NumPy.
 _HOMES = {
     "formats.codec": ("Encoded", "decode", "encode"),
-    "api": ("Model", "Mounted", "build_model", "mount", "sweep"),
+    "api": ("Model", "Mounted", "build_model", "mount", "quantize", "sweep"),
+    "commands.quantize.records": ("QuantizeReport",),
     "commands.sweep.records": ("Report", "Row"),
 }
 

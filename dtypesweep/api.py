@@ -1,4 +1,4 @@
-"""The public functions that run models: `build_model`, `mount` and `sweep`."""
+"""The public functions that run models: `build_model`, `mount`, `sweep` and `quantize`."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
@@ -7,27 +7,38 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dtypesweep.arguments import check_callback
+from dtypesweep.arguments import check_callback, check_path
 from dtypesweep.arrays import Array, as_array
 from dtypesweep.backends.select import BackendRequest, Skip, open_backend
+from dtypesweep.commands.quantize.records import Goal, QuantizeReport
 from dtypesweep.commands.sweep.budget import Budget, parse_size
-from dtypesweep.commands.sweep.command import check_budget, run_sweep
+from dtypesweep.commands.sweep.command import check_budget, read_files, run_sweep
 from dtypesweep.commands.sweep.records import Report, Row
 from dtypesweep.errors import BackendUnavailable, InputError
 from dtypesweep.formats.registry import select_dtypes
+from dtypesweep.inputs.calibration import Calibration
 from dtypesweep.measure.evaluate import hidden_passes
 from dtypesweep.measure.workload import Overrides, PathLike, WorkloadRequest
 from dtypesweep.models.blocks.smoke import run_smoke
 from dtypesweep.models.language import LanguageModel, Schedule
 from dtypesweep.models.mounted import MountedWeights
 from dtypesweep.models.stored import StoredModel
+from dtypesweep.rounding.calibrator import Calibrator
+from dtypesweep.rounding.progress import OnProgress, no_progress
+
+
+class _Unstated(str):
+    """A default that can be told from the same text, given on purpose."""
+
+
+_ALL = _Unstated("all")
 
 
 class Model:
     """A model in a dtype, from `build_model`. Weights are encoded when it is mounted."""
 
-    def __init__(self, stored: StoredModel, dtype: str) -> None:
-        self._stored = stored
+    def __init__(self, stored: StoredModel, dtype: str, calibration: Calibration) -> None:
+        self._stored, self._calibration = stored, calibration
         self.dtype = dtype
         self.weight_bytes = stored.weight_bytes
         self.model_bytes = stored.model_bytes
@@ -43,11 +54,16 @@ def build_model(
     seed: int | None = None,
     d_model: int | None = None,
     revision: str | None = None,
+    calibration: PathLike | None = None,
+    tokenizer: PathLike | None = None,
 ) -> Model:
     """`model` is `smoke`, a preset, a path or a hub id."""
     request = WorkloadRequest(model, seed, d_model, revision=revision, scale=scale, fit=fit)
-    recipe = replace(request, overrides=overrides).recipe()
-    return Model(recipe.model(dtype), recipe.storage(dtype).dtype.name)
+    workload = replace(
+        request, overrides=overrides, calibration=calibration, tokenizer=tokenizer
+    ).load()
+    recipe = workload.recipe
+    return Model(recipe.model(dtype), recipe.storage(dtype).dtype.name, workload.calibration)
 
 
 class Mounted:
@@ -113,15 +129,20 @@ def _mounted(model: Model, backend_request: BackendRequest) -> Iterator[Mounted]
     if opened is None:
         raise BackendUnavailable(skipped[0].reason, skipped[0].cure)
     with opened:
-        mounted = Mounted(MountedWeights(opened, model._stored).mount_all())
+        stored = Calibrator(opened, model._stored.master, model._calibration).round(model._stored)
+        mounted = Mounted(MountedWeights(opened, stored).mount_all())
         try:
             yield mounted
         finally:
             mounted._weights = None
 
 
+def _bytes(size: int | str | None) -> int | None:
+    return parse_size(size) if isinstance(size, str) else size
+
+
 def sweep(
-    dtype: str | Iterable[str] = "all",
+    dtype: str | Iterable[str] = _ALL,
     *,
     model: PathLike = "smoke",
     text: PathLike | None = None,
@@ -145,15 +166,19 @@ def sweep(
     max_size: int | str | None = None,
     on_skip: Callable[[Skip], None] | None = None,
     on_row: Callable[[Row], None] | None = None,
+    calibration: PathLike | None = None,
+    gguf: PathLike | Iterable[PathLike] = (),
 ) -> Report:
     """Runs the model in each dtype. Arguments are the command's options; `text` is a path.
 
     Bad arguments and files raise InputError. What goes wrong with a dtype is in its row.
     """
-    chosen = select_dtypes(dtype)
+    paths = list(gguf) if isinstance(gguf, Iterable) and not isinstance(gguf, str) else [gguf]
+    for path in paths:
+        check_path("gguf", path or "")
+    chosen = [] if paths and dtype is _ALL else select_dtypes(dtype)
     backend_request = BackendRequest(backend, device, kernels, require_gpu, on_skip)
-    size_limit = parse_size(max_size) if isinstance(max_size, str) else max_size
-    budget = Budget(max_kl, max_ppl_increase, size_limit)
+    budget = Budget(max_kl, max_ppl_increase, _bytes(max_size))
     check_callback("on_row", on_row)
     request = WorkloadRequest(
         model=model,
@@ -168,6 +193,59 @@ def sweep(
         scale=scale,
         fit=fit,
         overrides=overrides,
+        calibration=calibration,
     )
     check_budget(budget, request, verify)
-    return run_sweep(request.load(), chosen, backend_request, verify, budget, on_row)
+    workload = request.load()
+    return run_sweep(
+        workload,
+        chosen,
+        read_files(paths, workload.master),
+        backend_request,
+        verify,
+        budget,
+        on_row,
+    )
+
+
+def quantize(
+    model: PathLike,
+    save: PathLike,
+    *,
+    max_size: int | str | None = None,
+    max_kl: float | None = None,
+    dtype: str | None = None,
+    overrides: Overrides = (),
+    fit: str = "gptq",
+    calibration: PathLike | None = None,
+    text: PathLike | None = None,
+    seed: int | None = None,
+    seq_len: int | None = None,
+    batch: int | None = None,
+    max_tokens: int | None = None,
+    tokenizer: PathLike | None = None,
+    revision: str | None = None,
+    backend: str = "auto",
+    device: int | None = None,
+    kernels: str | None = None,
+    require_gpu: bool = False,
+    verify: str = "sample",
+    on_skip: Callable[[Skip], None] | None = None,
+    on_progress: OnProgress | None = None,
+) -> QuantizeReport:
+    """Writes a GGUF file for one of `max_size`, `max_kl` and `dtype`, and measures it.
+
+    A budget that cannot be met saves nothing, and gives a report that is not `ok`.
+    """
+    from dtypesweep.commands.quantize import command, job
+
+    goal = Goal(_bytes(max_size), max_kl, dtype)
+    backend_request = BackendRequest(backend, device, kernels, require_gpu, on_skip)
+    check_callback("on_progress", on_progress)
+    request = WorkloadRequest(
+        model, seed, None, seq_len, batch, text, tokenizer, revision, max_tokens,
+        fit=fit, overrides=overrides, calibration=calibration, for_quantize=True,
+    )  # fmt: skip
+    check_budget(Budget(), request, verify)
+    prepared = job.prepare(request, goal, save)
+    return command.quantize(prepared, backend_request, verify, on_progress or no_progress)

@@ -3,8 +3,9 @@
 import importlib
 import io
 import json
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,15 @@ def reading(path: Path | str) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from error
+
+
+def same_file(first: Path | int, second: Path | int) -> bool:
+    """Each is a path, which need not exist yet, or an open descriptor."""
+    with suppress(OSError):
+        return os.path.samestat(os.stat(first), os.stat(second))
+    if isinstance(first, int) or isinstance(second, int):
+        return False
+    return os.path.realpath(first) == os.path.realpath(second)
 
 
 def _refuse_start(start: bytes, path: Path) -> None:

@@ -13,6 +13,7 @@ from dtypesweep.errors import BackendError
 from dtypesweep.formats.codec import Encoded, MatrixSource
 from dtypesweep.formats.digest import MatrixHash
 from dtypesweep.formats.storage import Storage
+from dtypesweep.formats.stored_matrix import StoredMatrix
 
 Work = Callable[[], object]
 
@@ -96,6 +97,15 @@ class GenericBackend(GenericOperators[T, M]):
 
     @abstractmethod
     def load(self, encoded: Encoded) -> M: ...
+
+    def mount(self, matrix: StoredMatrix) -> M:
+        if matrix.rounded is None:
+            return self.pack(matrix.master, matrix.storage)
+        return self.load(matrix.rounded)
+
+    @abstractmethod
+    def gram(self, left: T, right: T, out: T) -> None:
+        """out += leftᵀ · right, a sum over tokens, which calibration needs."""
 
     @abstractmethod
     def hash_matrix(self, matrix: M) -> MatrixHash: ...

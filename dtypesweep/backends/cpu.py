@@ -10,6 +10,7 @@ import numpy as np
 
 from dtypesweep.arrays import Array, position_signs
 from dtypesweep.backends.base import DeviceFacts, GenericBackend, Identity, Recording, Work
+from dtypesweep.backends.cpu_scan import recurrence
 from dtypesweep.backends.operators import PROBES, SCORE, Rotary, Scan, ScanSizes
 from dtypesweep.formats.codec import Encoded, Encoder, MatrixSource, decode_rows, matrix_shape
 from dtypesweep.formats.digest import MatrixHash, hash_matrix
@@ -97,6 +98,9 @@ class CpuBackend(GenericBackend[Array, Encoded]):
     def load(self, encoded: Encoded) -> Encoded:
         return encoded
 
+    def gram(self, left: Array, right: Array, out: Array) -> None:
+        out += left.T @ right
+
     def hash_matrix(self, matrix: Encoded) -> MatrixHash:
         return hash_matrix(matrix)
 
@@ -162,32 +166,11 @@ class CpuBackend(GenericBackend[Array, Encoded]):
 
     def scan(self, scan: Scan[Array], out: Array) -> None:
         size = ScanSizes.of(scan)
-        head_channels = size.channels // size.heads
         delta = scan.delta if scan.delta_bias is None else scan.delta + scan.delta_bias
-        delta = np.clip(_softplus(delta), *scan.delta_limit).repeat(head_channels, axis=1)
-        # Channels go last, where NumPy's loops are long: [sequence, time, group, state, channel].
-        shape = size.sequences, size.length, size.groups, 1, -1
-        drive, delta = (delta * scan.u).reshape(shape), delta.reshape(shape)
-        b, c = scan.b.reshape(shape).swapaxes(3, 4), scan.c.reshape(shape)
-        rates = -np.exp(scan.a_log).repeat(head_channels, axis=0)
-        rates = rates.reshape(size.groups, -1, rates.shape[1]).swapaxes(1, 2).copy()
-        states = scan.state.reshape(size.sequences, size.groups, -1, size.states)
-        states = states.swapaxes(2, 3).copy()
-        y = np.empty_like(drive)
-
-        def recur(sequences: slice) -> None:
-            h = states[sequences]
-            for time_step in range(size.length):
-                h *= np.exp(delta[sequences, time_step] * rates)
-                h += b[sequences, time_step] * drive[sequences, time_step]
-                y[sequences, time_step] = c[sequences, time_step] @ h
-
-        thread_map(recur, spans(size.sequences, max(1, BLOCK_ELEMENTS // 4 // states[0].size)))
-        scan.state[:] = states.swapaxes(2, 3).reshape(scan.state.shape)
-        result = y.reshape(out.shape)
+        y = recurrence(scan, np.clip(_softplus(delta), *scan.delta_limit))
         if scan.skip is not None:
-            result += scan.skip.repeat(head_channels, axis=1) * scan.u
-        out[:] = result if scan.gate is None else result * _silu(scan.gate)
+            y += scan.skip.repeat(size.channels // size.heads, axis=1) * scan.u
+        out[:] = y if scan.gate is None else y * _silu(scan.gate)
 
     def rotary(self, x: Array, out: Array, rotary: Rotary) -> None:
         heads = x.reshape(len(x), -1, rotary.head_width)

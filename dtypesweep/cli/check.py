@@ -20,7 +20,8 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
     "ops",
     multiple=True,
     metavar="OP[,OP...]",
-    help="decode, encode, embed, linear, block, rmsnorm, conv, scan, rotary, score, graph, vendor.",
+    help="decode, encode, embed, linear, block, rmsnorm, conv, scan, rotary, score, gram, "
+    "graph, vendor.",
 )
 @click.option(
     "--iterations",

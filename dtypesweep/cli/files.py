@@ -5,10 +5,11 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from dtypesweep.errors import InputError
+from dtypesweep.files import same_file
 
 
 @contextmanager
@@ -17,15 +18,6 @@ def _writing(option: str, path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"{option}: cannot write {path}: {error.strerror}") from error
-
-
-def same_file(first: Path | int, second: Path | int) -> bool:
-    """Each is a path, which need not exist yet, or an open descriptor."""
-    with suppress(OSError):
-        return os.path.samestat(os.stat(first), os.stat(second))
-    if isinstance(first, int) or isinstance(second, int):
-        return False
-    return os.path.realpath(first) == os.path.realpath(second)
 
 
 def _own_descriptor(path: Path) -> int | None:

@@ -16,6 +16,7 @@ from dtypesweep.cli.compare import compare
 from dtypesweep.cli.compile import compile_kernels
 from dtypesweep.cli.doctor import doctor
 from dtypesweep.cli.list_dtypes import list_dtypes
+from dtypesweep.cli.quantize import quantize
 from dtypesweep.cli.sensitivity import sensitivity
 from dtypesweep.errors import DtypesweepError, DtypesweepWarning, InputError, NoGpu, suggest
 from dtypesweep.version import __version__
@@ -39,11 +40,17 @@ class _Commands(click.Group, options.Command):
     invoke_without_command=True,
     subcommand_metavar="[COMMAND ...]",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    commands=[list_dtypes, doctor, check, compile_kernels, bench, sensitivity, compare],
+    commands=[list_dtypes, doctor, check, compile_kernels, bench, sensitivity, quantize, compare],
 )
 @options.dtypes()
 @options.request("smoke")
 @click.option("--d-model", type=int, metavar="N", help="Width of the smoke block.  [default: 8]")
+@click.option(
+    "--gguf",
+    multiple=True,
+    type=options.FILE,
+    help="Also score this GGUF file of --model. Repeatable.",
+)
 @options.overrides
 @options.place
 @options.verify
@@ -67,15 +74,20 @@ def cli(context: click.Context, /, **chosen: Any) -> None:
         return
     from dtypesweep.cli.reporter import Reporter
     from dtypesweep.commands.sweep.budget import Budget, parse_size
-    from dtypesweep.commands.sweep.command import check_budget, run_sweep
+    from dtypesweep.commands.sweep.command import check_budget, read_files, run_sweep
     from dtypesweep.commands.sweep.dry_run import dry_run
     from dtypesweep.formats.registry import select_dtypes
     from dtypesweep.measure.workload import WorkloadRequest
     from dtypesweep.report.sweep_view import row_line, sizes_view, sweep_view
 
     dtypes, reporter = select_dtypes(chosen["dtypes"]), Reporter(chosen)
+    if chosen["gguf"] and not options.given("dtypes"):
+        dtypes = []
+        options.refuse("to --gguf with no --dtype", "scale", "fit", "overrides", "calibration")
     if chosen["dry_run"]:
-        options.refuse("to --dry-run", *options.INPUT, *options.PLACE, *_BUDGET, "verify", "plot")
+        options.refuse(
+            "to --dry-run", *options.INPUT, *options.PLACE, *_BUDGET, "verify", "plot", "gguf"
+        )
     request = WorkloadRequest(**{name: chosen[name] for name in _REQUEST})
     if chosen["dry_run"]:
         recipe = request.recipe(headers_only=True)
@@ -90,9 +102,10 @@ def cli(context: click.Context, /, **chosen: Any) -> None:
     budget = Budget(chosen["max_kl"], chosen["max_ppl_increase"], max_size)
     check_budget(budget, request, verify)
     workload = request.load()
-    reporter.protect(workload.files)
-    job = partial(run_sweep, workload, dtypes, backend_request, verify, budget, on_row)
-    report = reporter.run(job, len(dtypes))
+    reporter.protect([*workload.files, *chosen["gguf"]])
+    files = read_files(chosen["gguf"], workload.master)
+    job = partial(run_sweep, workload, dtypes, files, backend_request, verify, budget, on_row)
+    report = reporter.run(job, len(dtypes) + len(files))
     none_fits = bool(report.budget and report.results and report.recommended is None)
     reporter.finish(sweep_view(report), ok=not none_fits)
 

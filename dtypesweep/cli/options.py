@@ -81,7 +81,7 @@ def dtypes(default: str = "all") -> Decorator:
         multiple=True,
         default=[default],
         metavar="NAME[,NAME...]",
-        help=f"Dtypes, `all` (the 34) or `extended`. Repeatable.  [default: {default}]",
+        help=f"Dtypes, `all` (the 34), `extended` or `gguf`. Repeatable.  [default: {default}]",
     )
 
 
@@ -124,11 +124,12 @@ def _place(device_type: Callable[[str], object], metavar: str) -> Decorator:
 place = _place(int, "N")
 place_or_every_gpu = _place(_device_or_all, "N|all")
 
-INPUT = "seq_len", "batch", "text", "tokenizer", "max_tokens"
+INPUT = "seq_len", "batch", "text", "tokenizer", "max_tokens", "calibration"
 REQUEST = *INPUT, "model", "revision", "seed", "scale", "fit"
 
 
-def request(model: str | None) -> Decorator:
+def source(model: str | None) -> Decorator:
+    """Gives the options that name a model and its input."""
     default: dict[str, Any] = {"default": model} if model else {"required": True}
     return _all_of(
         click.option(
@@ -145,18 +146,33 @@ def request(model: str | None) -> Decorator:
         click.option("--seq-len", type=int, metavar="N", help="Window.  [default: 128; smoke: 3]"),
         click.option("--batch", type=int, metavar="N", help="Windows in one forward pass."),
         click.option("--seed", type=int, metavar="N", help="Draws weights and inputs."),
-        click.option(
-            "--scale",
-            metavar="tensor|channel|group:N",
-            help="What shares a scale.  [default: group:128; smoke: tensor]",
-        ),
+    )
+
+
+def fitting(default: str) -> Decorator:
+    return _all_of(
         click.option(
             "--fit",
-            type=choice("absmax", "mse"),
-            default="absmax",
-            help="mse searches for the scales with the least squared error.",
+            type=choice("absmax", "mse", "gptq"),
+            default=default,
+            help="mse searches for the scales with the least squared error. gptq also compensates "
+            f"each error of rounding.  [default: {default}]",
+        ),
+        click.option(
+            "--calibration",
+            metavar="FILE",
+            help="Text to calibrate on.  [default: text that the model writes, from --seed]",
         ),
     )
+
+
+def request(model: str | None) -> Decorator:
+    scale = click.option(
+        "--scale",
+        metavar="tensor|channel|group:N",
+        help="What shares a scale.  [default: group:128; smoke: tensor]",
+    )
+    return _all_of(source(model), scale, fitting("absmax"))
 
 
 overrides = click.option(

@@ -15,6 +15,7 @@ from dtypesweep.cli import files, streams
 from dtypesweep.cli.options import PLACE
 from dtypesweep.commands.outcome import Interrupted, Outcome
 from dtypesweep.errors import DtypesweepError, InputError, NoGpu, warn
+from dtypesweep.files import same_file
 from dtypesweep.report import render
 from dtypesweep.report.junit import junit
 from dtypesweep.report.view import View, unfinished_view
@@ -28,8 +29,8 @@ Result = TypeVar("Result", bound=Outcome)
 _EXTENSIONS = {".json": "json", ".csv": "csv", ".md": "markdown", ".markdown": "markdown"}
 _EXTENSIONS |= {".txt": "plain", ".log": "plain", "": "plain"}
 _INTERRUPTED = 130
-_WRITTEN = "output", "plot", "junit"
-_READ = "text", "tokenizer", "model", "a", "b"
+_WRITTEN = "output", "plot", "junit", "save"
+_READ = "text", "calibration", "tokenizer", "model", "a", "b"
 
 
 class Reporter:
@@ -41,7 +42,7 @@ class Reporter:
         self._plot: Path | None = options.get("plot")
         self._style: str = options.get("style") or self._default_style(on_terminal)
         self._lines_shown = 0
-        self._skip_line = ""
+        self._skip_line = self._stage = ""
         self._bar: Progress | None = None
         self._advance: Callable[[], None] = lambda: None
         if self._plot and self._plot.suffix.lower() not in (".png", ".svg"):
@@ -58,7 +59,7 @@ class Reporter:
             files.try_file(option, path)
         self._written = {k: path for k, path in written.items() if not files.is_stream(path)}
         for (first, path), (second, other) in combinations(self._written.items(), 2):
-            if files.same_file(path, other):
+            if same_file(path, other):
                 raise InputError(f"{second} would overwrite {path}, which is also {first}")
         named = (self._options.get(key) for key in _READ)
         self.protect(0 if name == "-" else Path(name) for name in named if name)
@@ -70,7 +71,7 @@ class Reporter:
         """Refuses to write over what the run reads, given as paths or descriptors."""
         for read in inputs:
             for option, path in self._written.items():
-                if files.same_file(path, read):
+                if same_file(path, read):
                     raise InputError(f"{option} would overwrite {path}, which this run reads")
 
     def _default_style(self, on_terminal: str) -> str:
@@ -89,7 +90,7 @@ class Reporter:
         return BackendRequest(**place, on_skip=self._on_skip)
 
     def _on_skip(self, skip: Skip) -> None:
-        # With `auto` only the native backend's absence is news.
+        # With `auto` only ROCm's absence is news, as it is the product's own backend.
         if skip.backend in ("rocm", self._options["backend"]) and not self._options["require_gpu"]:
             self._skip_line = render.printable(str(skip))
             self._say(self._skip_line, to_stderr=self._for_machines)
@@ -113,6 +114,17 @@ class Reporter:
 
         return finished
 
+    def on_stage(self, stage: str, done: int, total: int) -> None:
+        """Shows long work on the progress bar, or with no terminal, as a line for each stage."""
+        if self._bar:
+            # A bar that has reached its total would stop its clock.
+            task = self._bar.tasks[0]
+            task.finished_time = None
+            self._bar.update(task.id, description=stage, completed=done, total=total)
+        elif stage != self._stage:
+            streams.write_error(f"{stage}…\n")
+        self._stage = stage
+
     def advance(self) -> None:
         """Moves the progress bar on by one."""
         self._advance()
@@ -125,7 +137,13 @@ class Reporter:
         from rich import progress
         from rich.console import Console
 
-        columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
+        stage = progress.TextColumn("{task.description}")
+        columns = (
+            stage,
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+        )
         console = Console(stderr=True)
         with progress.Progress(*columns, console=console, transient=True) as bar:
             task = bar.add_task("", total=total)

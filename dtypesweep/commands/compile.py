@@ -71,7 +71,9 @@ def _compiler(target: Target) -> Compiler:
 def _rows(
     compiler: Compiler, target: Target, program: Program, dtype: str | None
 ) -> list[KernelRow]:
-    variant = " ".join(f"{k.lower()}={v}" for k, v in program.definitions if k != "FORMAT")
+    variant = " ".join(
+        f"{k.lower()}={v}" for k, v in program.definitions if k not in ("FORMAT", "SCALING")
+    )
     row = KernelRow(target=target.name, kernel=program.file, dtype=dtype, variant=variant)
     try:
         log = compiler.get(program).log

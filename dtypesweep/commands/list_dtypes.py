@@ -27,8 +27,7 @@ class Listing(Outcome):
 
 def _listed(dtype: DType) -> Listed:
     element = dtype.element
-    scaling = "scale, offset" if element.has_offset else "scale" if element.scale_bytes else "none"
-    scaling = f"2^n for {element.block}" if element.block else scaling
+    scaling = dtype.scaling.description(element)
     return Listed(
         dtype.name, dtype.bits, dtype.extended, element.description, scaling, dtype.aliases
     )

@@ -15,7 +15,9 @@ from dtypesweep.measure.evaluate import Evaluation, evaluator
 from dtypesweep.measure.settings import Settings
 from dtypesweep.measure.workload import Workload
 from dtypesweep.models.stored import StoredModel
-from dtypesweep.spec.architecture import EMBEDDING, HEAD, is_swept
+from dtypesweep.rounding.calibrator import Calibrator
+from dtypesweep.rounding.spill import Spill
+from dtypesweep.spec.architecture import is_swept, kind_of, layer_of
 from dtypesweep.verify.verdict import Status
 
 ALL_MATRICES = "all matrices"
@@ -51,6 +53,7 @@ class PartRow:
     kl_interval: tuple[float, float] | None = None
     perplexity_interval: tuple[float, float] | None = None
     ppl_increase_interval: tuple[float, float] | None = None
+    fallbacks: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True)
@@ -60,13 +63,10 @@ class SensitivityReport(Outcome):
 
 
 def _part_of(name: str, by: str) -> str | None:
-    if name in (EMBEDDING, HEAD):
-        return "embedding" if name == EMBEDDING else "lm_head"
-    words = name.split(".")
-    kind = words[-2] if words[-1] == "weight" else words[-1]
+    kind, layer = kind_of(name), layer_of(name)
     if not is_swept(name) and kind not in ("A_log", "D", "conv1d"):
         return None
-    return f"layers.{words[2]}" if by == "layer" else kind
+    return f"layers.{layer}" if by == "layer" and layer is not None else kind
 
 
 def parts_of(workload: Workload, by: str) -> dict[str, list[str]]:
@@ -141,11 +141,15 @@ def sensitivity(
             report.master_perplexity = metrics.perplexity(master_scores)[0]
             if doubt := metrics.chance_warning(master, report.master_perplexity):
                 report.warn(doubt)
+        calibrator, rounded = Calibrator(backend, master, workload.calibration), Spill()
+        calibrator.round(models[ALL_MATRICES], rounded)
         for part, model in models.items():
             saved = untouched.model_bytes - model.model_bytes
-            row = PartRow(part=part, tensors=len(parts[part]), bytes_saved=saved)
+            row = PartRow(
+                part=part, tensors=len(parts[part]), bytes_saved=saved, fallbacks=model.fallbacks
+            )
             try:
-                _measure(row, runner.run(model), master_scores)
+                _measure(row, runner.run(calibrator.round(model, rounded)), master_scores)
             except ROW_ERRORS as error:
                 row.status, row.message = "error", describe_error(error)
             report.results = sorted([*report.results, row], key=_damage)

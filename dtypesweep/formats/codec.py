@@ -1,18 +1,21 @@
 """Matrices to packed codes and back, a block of rows at a time."""
 
-import warnings
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dtypesweep.arrays import Array, as_array
-from dtypesweep.errors import DtypesweepWarning, InputError
+from dtypesweep.errors import InputError, warn
 from dtypesweep.formats.fit import Range, least_squares_range, round_trip, squared_error
 from dtypesweep.formats.packing import pack, unpack
+from dtypesweep.formats.scalings import Fitting, Scales, by_group, joined
 from dtypesweep.formats.storage import Storage
 from dtypesweep.parallel import BLOCK_ELEMENTS, row_blocks, thread_map
+
+Quantise = Callable[[slice], tuple[Array, Scales]]
 
 
 class MatrixSource(Protocol):
@@ -56,6 +59,7 @@ class Encoded:
     packed: Array
     scales: Array | None
     offsets: Array | None
+    tensor_scale: float | None = None
 
     @property
     def dtype(self) -> str:
@@ -68,7 +72,8 @@ class Encoded:
     @property
     def nbytes(self) -> int:
         parts = self.packed, self.scales, self.offsets
-        return sum(part.nbytes for part in parts if part is not None)
+        arrays = sum(part.nbytes for part in parts if part is not None)
+        return arrays + 4 * (self.tensor_scale is not None)
 
 
 def storage_of(encoded: Encoded) -> Storage:
@@ -79,42 +84,70 @@ def matrix_shape(encoded: Encoded) -> tuple[int, int]:
     return int(np.prod(encoded.shape[:-1])), encoded.shape[-1] if encoded.shape else 1
 
 
-def _by_group(block: Array, width: int) -> list[tuple[slice, Array]]:
-    """Gives the whole groups, then a short last one, as their slice and [rows, groups, width]."""
-    rows, columns = block.shape
-    whole, left = divmod(columns, width)
-    edge = whole * width
-    parts = [(slice(0, whole), block[:, :edge].reshape(rows, whole, width))]
-    if left:
-        parts.append((slice(whole, whole + 1), block[:, None, edge:]))
-    return parts
-
-
-def _joined(parts: list[Array]) -> Array:
-    flat = [part.reshape(len(part), -1) for part in parts]
-    return flat[0] if len(flat) == 1 else np.concatenate(flat, axis=1)
-
-
-def _values(storage: Storage, codes: Array, scales: Array | None, offsets: Array | None) -> Array:
-    def of_groups(array: Array | None, groups: slice) -> Array | None:
-        return None if array is None else array[:, groups, None]
-
-    parts = _by_group(codes, storage.group_width(codes.shape[1]))
-    return _joined(
-        [
-            storage.element.values(part, of_groups(scales, groups), of_groups(offsets, groups))
-            for groups, part in parts
-        ]
+def scales_of(encoded: Encoded, rows: slice) -> Scales:
+    rows = slice(None) if encoded.scale == "tensor" else rows
+    words, offsets = (
+        None if part is None else part[rows] for part in (encoded.scales, encoded.offsets)
     )
+    return Scales(words, offsets, encoded.tensor_scale)
+
+
+def _values(storage: Storage, codes: Array, scales: Scales) -> Array:
+    factors, offsets = storage.scaling.affine(storage.element, scales)
+    parts = []
+    for groups, part in by_group(codes, storage.group_width(codes.shape[1])):
+        parts.append(values := storage.element.levels(part))
+        # Only codes and scales that the encoder never writes can overflow.
+        with np.errstate(over="ignore"):
+            if factors is not None:
+                values *= factors[:, groups, None]
+        if offsets is not None:
+            values += offsets[:, groups, None]
+    return joined(parts)
+
+
+def assemble(storage: Storage, shape: tuple[int, int], quantise: Quantise) -> Encoded:
+    """Packs what `quantise` gives for each block of rows."""
+    (rows, columns), bits = shape, storage.dtype.bits
+    packed = np.empty(-(-rows * columns * bits // 8), np.uint8)
+
+    def pack_block(block: slice) -> Scales:
+        codes, scales = quantise(block)
+        stream = pack(codes, bits)
+        packed[block.start * columns * bits // 8 :][: len(stream)] = stream
+        return scales
+
+    blocks = thread_map(pack_block, row_blocks(rows, columns))
+    blocks = blocks[:1] if storage.scale == "tensor" else blocks
+
+    def stacked(parts: list[Array | None]) -> Array | None:
+        present = [part for part in parts if part is not None]
+        return np.concatenate(present) if present else None
+
+    words, offsets = stacked([s.words for s in blocks]), stacked([s.offsets for s in blocks])
+    return Encoded(storage, shape, packed, words, offsets, blocks[0].tensor_scale)
+
+
+def _shifted(block: slice, first: int) -> slice:
+    return slice(first + block.start, first + block.stop)
+
+
+def take_rows(encoded: Encoded, rows: slice) -> Encoded:
+    """Gives some rows as a matrix of their own."""
+
+    def stored(block: slice) -> tuple[Array, Scales]:
+        block = _shifted(block, rows.start)
+        return codes_of(encoded, block), scales_of(encoded, block)
+
+    return assemble(storage_of(encoded), (rows.stop - rows.start, matrix_shape(encoded)[1]), stored)
 
 
 def clipped_extremes(source: MatrixSource, storage: Storage) -> tuple[float, float]:
     """Gives the matrix's range once saturated, with a warning if that changes it."""
     low, high = source.extremes
-    limit = storage.element.limit
+    limit = storage.scaling.limit(storage.element)
     if max(-low, high) > limit:
-        message = f"{source.name}: weights beyond ±{limit:.6g} saturate in {storage.dtype.name}"
-        warnings.warn(message, DtypesweepWarning, stacklevel=1)
+        warn(f"{source.name}: weights beyond ±{limit:.6g} saturate in {storage.dtype.name}")
     # Adding zero turns −0 into +0, so that the order of a reduction cannot show in a digest.
     return min(max(low, -limit), limit) + 0.0, min(max(high, -limit), limit) + 0.0
 
@@ -122,16 +155,20 @@ def clipped_extremes(source: MatrixSource, storage: Storage) -> tuple[float, flo
 class Encoder:
     """Encodes any rows of one matrix, each as it would be in the whole."""
 
-    def __init__(self, source: MatrixSource, storage: Storage) -> None:
-        self._source, self._storage, self.columns = source, storage, source.shape[1]
+    def __init__(
+        self, source: MatrixSource, storage: Storage, importance: Array | None = None
+    ) -> None:
+        self._source, self._storage = source, storage
         low, high = clipped_extremes(source, storage)
         self._saturates = (low, high) != source.extremes
         self._whole: Range = np.full((1, 1, 1), low, "f4"), np.full((1, 1, 1), high, "f4")
-        if storage.scale == "tensor" and storage.fit == "mse":
-            self._whole = self._fitted_whole()
+        search = storage.fit != "absmax"
+        whole = self._fitted_whole() if storage.scale == "tensor" and search else self._whole
+        width, one_scale = storage.group_width(source.shape[1]), storage.scale in (None, "tensor")
+        self._fitting = Fitting(width, whole, one_scale, search, importance)
 
     def _read(self, rows: slice) -> Array:
-        block, limit = self._source.read(rows), self._storage.element.limit
+        block, limit = self._source.read(rows), self._storage.scaling.limit(self._storage.element)
         return np.clip(block, -limit, limit) if self._saturates else block
 
     def _fitted_whole(self) -> Range:
@@ -151,54 +188,19 @@ class Encoder:
 
         return fitted if sum(thread_map(gain, blocks)) > 0 else self._whole
 
-    def _range(self, groups: Array) -> Range:
-        if self._storage.scale in (None, "tensor"):
-            return self._whole
-        low, high = groups.min(-1, keepdims=True) + 0.0, groups.max(-1, keepdims=True) + 0.0
-        if self._storage.fit == "mse":
-            return least_squares_range(self._storage.element, groups, low, high)
-        return low, high
-
-    def _quantise(self, rows: slice) -> tuple[Array, Array | None, Array | None]:
-        element, block = self._storage.element, self._read(rows)
-        parts = [part for _, part in _by_group(block, self._storage.group_width(block.shape[1]))]
-        ranges = [self._range(part) for part in parts]
-        codes = _joined([element.codes(p, *ends) for p, ends in zip(parts, ranges, strict=True)])
-        low, high = (_joined(list(ends)) for ends in zip(*ranges, strict=True))
-        scales = element.scales(low, high) if element.scale_bytes else None
-        return codes, scales, low if element.has_offset else None
+    def quantise(self, rows: slice) -> tuple[Array, Scales]:
+        storage = self._storage
+        return storage.scaling.quantise(storage.element, self._read(rows), self._fitting)
 
     def rounded(self, rows: slice) -> Array:
         """Gives what these rows decode to."""
-        return _values(self._storage, *self._quantise(rows))
+        return _values(self._storage, *self.quantise(rows))
 
-    def encode(self, part: slice = slice(None)) -> Encoded:
+    def encode(self, rows: slice = slice(None)) -> Encoded:
         """Encodes all the rows, or some of them as a matrix of their own."""
-        first, stop, _ = part.indices(self._source.shape[0])
-        rows, columns, storage = stop - first, self.columns, self._storage
-        bits, element = storage.dtype.bits, storage.element
-        packed = np.empty(-(-rows * columns * bits // 8), np.uint8)
-        scale_shape = storage.scale_shape(rows, columns)
-        scale_type = np.uint8 if element.scale_bytes == 1 else np.float32
-        scales = np.empty(scale_shape, scale_type) if element.scale_bytes else None
-        offsets = np.empty(scale_shape, np.float32) if element.has_offset else None
-
-        def encode_block(block: slice) -> None:
-            codes, block_scales, block_offsets = self._quantise(
-                slice(first + block.start, first + block.stop)
-            )
-            stream = pack(codes, bits)
-            packed[block.start * columns * bits // 8 :][: len(stream)] = stream
-            for whole, values in (scales, block_scales), (offsets, block_offsets):
-                if whole is not None:
-                    _scale_rows(storage, whole, block)[:] = values
-
-        thread_map(encode_block, row_blocks(rows, columns))
-        return Encoded(storage, (rows, columns), packed, scales, offsets)
-
-
-def _scale_rows(storage: Storage, scales: Array, rows: slice) -> Array:
-    return scales if storage.scale == "tensor" else scales[rows]
+        first, stop, _ = rows.indices(self._source.shape[0])
+        shape = stop - first, self._source.shape[1]
+        return assemble(self._storage, shape, lambda block: self.quantise(_shifted(block, first)))
 
 
 def codes_of(encoded: Encoded, rows: slice) -> Array:
@@ -214,12 +216,8 @@ def decode_rows(encoded: Encoded, rows: slice) -> Array:
     storage, columns = storage_of(encoded), matrix_shape(encoded)[1]
 
     def decode_block(block: slice) -> Array:
-        block = slice(rows.start + block.start, rows.start + block.stop)
-        scales, offsets = (
-            None if part is None else _scale_rows(storage, part, block)
-            for part in (encoded.scales, encoded.offsets)
-        )
-        return _values(storage, codes_of(encoded, block), scales, offsets)
+        block = _shifted(block, rows.start)
+        return _values(storage, codes_of(encoded, block), scales_of(encoded, block))
 
     blocks = row_blocks(rows.stop - rows.start, columns)
     if len(blocks) == 1:
@@ -231,9 +229,16 @@ def decode_rows(encoded: Encoded, rows: slice) -> Array:
 
 def encode(array: ArrayLike, dtype: str, *, scale: str = "tensor", fit: str = "absmax") -> Encoded:
     """Stores an array in a dtype. Its last axis is a matrix's inputs, along which groups run."""
-    storage = Storage.of(dtype, scale, fit)
-    matrix = Encoder(ArraySource(array), storage).encode()
-    return Encoded(storage, np.shape(array), matrix.packed, matrix.scales, matrix.offsets)
+    asked, source = Storage.of(dtype, scale, fit), ArraySource(array)
+    if fit == "gptq":
+        raise InputError("`fit='gptq'` needs a model's inputs, so an array alone cannot have it")
+    storage = asked.for_columns(source.shape[1])
+    if storage != asked:
+        warn(
+            f"{asked.dtype.name} needs rows that are multiples of {asked.scaling.block}, "
+            f"so these of {source.shape[1]} are stored in {storage.dtype.name}"
+        )
+    return replace(Encoder(source, storage).encode(), shape=np.shape(array))
 
 
 def decode(encoded: Encoded) -> Array:

@@ -10,8 +10,9 @@ from dtypesweep.arrays import WORD_MASK, Array, hash_words
 from dtypesweep.formats.codec import Encoded
 from dtypesweep.parallel import BLOCK_ELEMENTS, spans, thread_map
 
-# The hashes of a matrix's codes, scales and offsets; 0 for a part that it lacks.
-MatrixHash = tuple[int, int, int]
+# The hashes of a matrix's codes, scales and offsets, with 0 for a part that it lacks; and then that
+# of its tensor scale, only if it has one.
+MatrixHash = tuple[int, ...]
 
 
 def _hash(words: Array) -> int:
@@ -32,14 +33,19 @@ def _hash_elements(array: Array | None) -> int:
     return 0 if array is None else _hash(array.reshape(-1).view(f"u{array.itemsize}")) & WORD_MASK
 
 
+def hash_tensor_scale(scale: float | None) -> MatrixHash:
+    return () if scale is None else (_hash_elements(np.array([scale], np.float32)),)
+
+
 def hash_matrix(encoded: Encoded) -> MatrixHash:
     return (
         _hash_stream(encoded.packed),
         _hash_elements(encoded.scales),
         _hash_elements(encoded.offsets),
+        *hash_tensor_scale(encoded.tensor_scale),
     )
 
 
 def weights_digest(matrices: Iterable[MatrixHash]) -> str:
-    joined = b"".join(struct.pack("<3Q", *matrix) for matrix in matrices)
+    joined = b"".join(struct.pack(f"<{len(matrix)}Q", *matrix) for matrix in matrices)
     return hashlib.sha256(joined).hexdigest()[:16]

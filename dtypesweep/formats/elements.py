@@ -1,7 +1,8 @@
 """How each kind of element rounds a weight. kernels/formats/elements.h has the twin of each.
 
-A weight's value is `level(code) × scale + offset`. The scale and offset follow from the range
-`low … high` of the weight's group. Codes are unsigned integers of the element's width.
+A weight's value is `level(code) × scale + offset`. Codes are unsigned integers of the element's
+width. `nearest` rounds under any scale. `codes` and `scales` are the element's own rule, in which
+the scale and offset follow from the range `low … high` of the weight's group.
 
 The small floats are written out here because the reference decodes them with ml_dtypes, and the two
 sides must share nothing.
@@ -23,14 +24,14 @@ NARROW_BITS = 16
 _E8M0_BIAS = 127
 
 
-def _round_away(values: Array) -> Array:
+def round_away(values: Array) -> Array:
     """Adds the largest number below a half: adding a half itself would carry 0.49999997 to 1."""
     half = values.dtype.type(0.5)
     values += np.copysign(np.nextafter(half, values.dtype.type(0)), values)
     return np.trunc(values, out=values)
 
 
-def _ratio(values: Array, divisor: Array) -> Array:
+def ratio(values: Array, divisor: Array) -> Array:
     """values / divisor, and +0 where the divisor is zero."""
     with np.errstate(over="ignore"):
         if divisor.all():
@@ -84,23 +85,27 @@ class Element(ABC):
     def levels(self, codes: Array) -> Array:
         """Gives a new float32 array."""
 
+    def nearest(self, scaled: Array) -> Array:
+        """Gives the codes whose levels are nearest. It may overwrite `scaled`."""
+        ends = np.ones(1, np.float32)
+        return self.codes(scaled, -ends, ends)
+
+    def nearest_levels(self, scaled: Array) -> Array:
+        """Rounds to the nearest levels, which the searches do very often. It may overwrite too."""
+        return self.levels(self.nearest(scaled))
+
     def scales(self, low: Array, high: Array) -> Array:
         """Gives the scales as they are stored."""
         return _top(low, high)
 
+    @cached_property
+    def extreme_levels(self) -> tuple[float, float]:
+        low, high = self.nearest_levels(np.array([-1e9, 1e9], np.float32)).tolist()
+        return low, high
+
     def factors(self, scales: Array) -> Array:
         """Turns stored scales into float32."""
         return scales
-
-    def values(self, codes: Array, scales: Array | None, offsets: Array | None) -> Array:
-        values = self.levels(codes)
-        if scales is not None:
-            # Only codes and scales that the encoder never writes can overflow.
-            with np.errstate(over="ignore"):
-                values *= self.factors(scales)
-        if offsets is not None:
-            values += offsets
-        return values
 
 
 @dataclass(frozen=True)
@@ -204,7 +209,9 @@ class Minifloat(Element):
         return _top(low, high) / self.largest
 
     def codes(self, weights: Array, low: Array, high: Array) -> Array:
-        scaled = _ratio(weights, self.factors(self.scales(low, high)))
+        return self.nearest(ratio(weights, self.factors(self.scales(low, high))))
+
+    def nearest(self, scaled: Array) -> Array:
         negative = np.signbit(scaled)
         size = np.minimum(np.abs(scaled, out=scaled), self.largest, out=scaled)
         # Adding a power of two whose last place is the format's step there rounds to nearest even,
@@ -274,7 +281,7 @@ class NormalFloat4(Element):
 
     def codes(self, weights: Array, low: Array, high: Array) -> Array:
         top = _top(low, high)
-        scaled = _ratio(weights, top)
+        scaled = ratio(weights, top)
         codes = np.zeros(scaled.shape, np.uint8)
         for threshold in self._thresholds:
             codes += (scaled > threshold).view(np.uint8)
@@ -282,6 +289,37 @@ class NormalFloat4(Element):
 
     def levels(self, codes: Array) -> Array:
         return _NF4_LEVELS.take(codes, mode="wrap")
+
+
+# The levels of ggml's IQ4 types, which lie closer together near zero.
+_IQ4_LEVELS = np.array(
+    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32
+)
+# Levels are whole numbers, so the nearest is the same all through each step of a half from -128.
+_IQ4_CODES = np.abs(np.arange(-127.75, 128, 0.5)[:, None] - _IQ4_LEVELS).argmin(1).astype(np.uint8)
+
+
+@dataclass(frozen=True)
+class NonLinear4(Element):
+    bits = 4
+    level_bits = 7
+    device_type = "NonLinear4"
+    description = "ggml's 16 uneven levels"
+
+    def scales(self, low: Array, high: Array) -> Array:
+        return _top(low, high) / -_IQ4_LEVELS[:1]
+
+    def codes(self, weights: Array, low: Array, high: Array) -> Array:
+        return self.nearest(ratio(weights, self.scales(low, high)))
+
+    def nearest(self, scaled: Array) -> Array:
+        np.minimum(np.maximum(scaled, -128, out=scaled), 127, out=scaled)
+        scaled += 128
+        scaled *= 2
+        return _IQ4_CODES.take(scaled.astype(np.intp), mode="wrap")
+
+    def levels(self, codes: Array) -> Array:
+        return _IQ4_LEVELS.take(codes, mode="wrap")
 
 
 @dataclass(frozen=True)
@@ -303,6 +341,17 @@ class _Integer(Element):
     @property
     def _arithmetic(self) -> type[np.floating[Any]]:
         return np.float32 if self.bits <= NARROW_BITS else np.float64
+
+    @property
+    @abstractmethod
+    def level_range(self) -> tuple[int, int]: ...
+
+    def nearest_levels(self, scaled: Array) -> Array:
+        low, high = self.level_range
+        # Two calls, because np.clip is slow to start, and GPTQ rounds one column at a time.
+        np.minimum(np.maximum(scaled, low, out=scaled), high, out=scaled)
+        levels: Array = np.rint(scaled, out=scaled)
+        return levels
 
     def _step(self, extent: Array, steps: int) -> Array:
         step: Array = extent.astype(self._arithmetic) / self._arithmetic(steps)
@@ -327,9 +376,16 @@ class Signed(_Integer):
         return self._step(_top(low, high), self._largest)
 
     def codes(self, weights: Array, low: Array, high: Array) -> Array:
-        scaled = _ratio(weights, self.scales(low, high).astype(self._arithmetic))
+        scaled = ratio(weights, self.scales(low, high).astype(self._arithmetic))
         largest = _largest_float64_up_to(self._largest)
-        return self._wrapped(_round_away(np.clip(scaled, -largest, largest, out=scaled)))
+        return self._wrapped(round_away(np.clip(scaled, -largest, largest, out=scaled)))
+
+    @property
+    def level_range(self) -> tuple[int, int]:
+        return -self._largest, self._largest
+
+    def nearest(self, scaled: Array) -> Array:
+        return self._wrapped(self.nearest_levels(scaled))
 
     def _wrapped(self, integers: Array) -> Array:
         codes = integers.astype(self._signed_type).view(self.code_type)
@@ -343,13 +399,28 @@ class Signed(_Integer):
 
 
 @dataclass(frozen=True)
+class FullySigned(Signed):
+    """Two's complement with its most negative code in use, as in ggml."""
+
+    description = "integer"
+
+    @property
+    def device_type(self) -> str:
+        return f"Signed<{self.bits}>"
+
+    @property
+    def level_range(self) -> tuple[int, int]:
+        return -self._largest - 1, self._largest
+
+
+@dataclass(frozen=True)
 class Ternary(Signed):
     bits: int = 2
     device_type = "Ternary"
     description = "-1, 0 or +1"
 
     def codes(self, weights: Array, low: Array, high: Array) -> Array:
-        scaled = _ratio(weights, _top(low, high))
+        scaled = ratio(weights, _top(low, high))
         return self._wrapped((scaled > 0.5).view(np.int8) - (scaled < -0.5).view(np.int8))
 
 
@@ -365,13 +436,20 @@ class Unsigned(_Integer):
     def scales(self, low: Array, high: Array) -> Array:
         return self._step(high.astype(self._arithmetic) - low, self._largest)
 
+    @property
+    def level_range(self) -> tuple[int, int]:
+        return 0, self._largest
+
+    def nearest(self, scaled: Array) -> Array:
+        return self.nearest_levels(scaled).astype(self.code_type)
+
     def codes(self, weights: Array, low: Array, high: Array) -> Array:
         low = low.astype(self._arithmetic)
-        scaled = _ratio(weights - low, high - low)
+        scaled = ratio(weights - low, high - low)
         with np.errstate(over="ignore"):
             scaled *= self._arithmetic(self._largest)
         np.clip(scaled, 0, _largest_float64_up_to(self._largest), out=scaled)
-        return _round_away(scaled).astype(self.code_type)
+        return round_away(scaled).astype(self.code_type)
 
     def levels(self, codes: Array) -> Array:
         return codes.astype(np.float32)

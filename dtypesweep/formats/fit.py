@@ -14,13 +14,15 @@ _REFINEMENTS = 3
 
 
 def round_trip(element: Element, groups: Array, low: Array, high: Array) -> Array:
-    codes = element.codes(groups, low, high)
-    return element.values(codes, element.scales(low, high), low if element.has_offset else None)
+    values = element.levels(element.codes(groups, low, high))
+    values *= element.factors(element.scales(low, high))
+    return values + low if element.has_offset else values
 
 
-def squared_error(groups: Array, values: Array) -> Array:
+def squared_error(groups: Array, values: Array, importance: Array | None = None) -> Array:
     difference = np.subtract(values, groups, dtype=np.float64)
-    error: Array = np.einsum("...i,...i", difference, difference)
+    weighted = difference if importance is None else difference * importance
+    error: Array = np.einsum("...i,...i", weighted, difference)
     return error[..., None]
 
 
@@ -45,19 +47,21 @@ def _centre(element: Element, groups: Array) -> Array:
     return mean
 
 
-def least_squares_range(element: Element, groups: Array, low: Array, high: Array) -> Range:
+def least_squares_range(
+    element: Element, groups: Array, low: Array, high: Array, importance: Array | None = None
+) -> Range:
     """Searches along the last axis from the extremes, which stay unless something beats them."""
     if element.bits > NARROW_BITS:
         return low, high
     best = low, high
-    least = squared_error(groups, round_trip(element, groups, low, high))
+    least = squared_error(groups, round_trip(element, groups, low, high), importance)
 
     def consider(candidate: Range) -> None:
         nonlocal best, least
         new_low, new_high = (
             np.clip(end, -SCALED_LIMIT, SCALED_LIMIT).astype(np.float32) for end in candidate
         )
-        error = squared_error(groups, round_trip(element, groups, new_low, new_high))
+        error = squared_error(groups, round_trip(element, groups, new_low, new_high), importance)
         better = error < least
         least = np.where(better, error, least)
         best = np.where(better, new_low, best[0]), np.where(better, new_high, best[1])

@@ -4,18 +4,22 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from dtypesweep.errors import InputError, suggest
+from dtypesweep.formats.block_scalings import Fp8Scale, HalfScale, TwoLevel
 from dtypesweep.formats.elements import (
     Bfloat16,
     Binary,
     Element,
+    FullySigned,
     Microscaled,
     Minifloat,
+    NonLinear4,
     NormalFloat4,
     Plain,
     Signed,
     Ternary,
     Unsigned,
 )
+from dtypesweep.formats.scalings import BY_RANGE, Scaling
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,9 @@ class DType:
     name: str
     element: Element
     aliases: tuple[str, ...] = ()
+    scaling: Scaling = BY_RANGE
+    # The dtype that is used instead for rows that the scaling's blocks don't divide.
+    fallback: str = "float16"
 
     @property
     def bits(self) -> int:
@@ -80,11 +87,27 @@ EXTENDED = (
     DType("mxfp4", Microscaled(2, 1, 1)),
 )
 
-# `all` and `extended` never change, so a new dtype goes here, and is chosen by its name.
-BY_NAME_ONLY: tuple[DType, ...] = ()
+# ggml's block formats, with the fallbacks that llama-quantize has.
+GGUF = (
+    DType("q8_0", Signed(8), (), HalfScale()),
+    DType("q6_k", FullySigned(6), (), TwoLevel(16, 8), "q8_0"),
+    DType("q5_k", Unsigned(5), (), TwoLevel(32, 6, 6), "q5_1"),
+    DType("q5_1", Unsigned(5), (), HalfScale(offset=True)),
+    DType("q5_0", FullySigned(5), (), HalfScale()),
+    DType("q4_k", Unsigned(4), (), TwoLevel(32, 6, 6), "q5_0"),
+    DType("q4_1", Unsigned(4), (), HalfScale(offset=True)),
+    DType("q4_0", FullySigned(4), (), HalfScale()),
+    DType("iq4_nl", NonLinear4(), (), HalfScale()),
+    DType("iq4_xs", NonLinear4(), (), TwoLevel(32, 6), "iq4_nl"),
+    DType("q3_k", FullySigned(3), (), TwoLevel(16, 6), "iq4_nl"),
+    DType("q2_k", Unsigned(2), (), TwoLevel(16, 4, 4), "iq4_nl"),
+)
 
-DTYPES = STANDARD + EXTENDED + BY_NAME_ONLY
-SETS = {"all": STANDARD, "extended": EXTENDED}
+# `all` and `extended` never change, so a new dtype goes here, and is chosen by its name.
+BY_NAME_ONLY: tuple[DType, ...] = (DType("nvfp4", Minifloat(2, 1, 1), (), Fp8Scale()),)
+
+DTYPES = STANDARD + EXTENDED + GGUF + BY_NAME_ONLY
+SETS = {"all": STANDARD, "extended": EXTENDED, "gguf": GGUF}
 _BY_NAME = {name: dtype for dtype in DTYPES for name in (dtype.name, *dtype.aliases)}
 
 

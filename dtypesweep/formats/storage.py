@@ -1,13 +1,15 @@
 """A dtype together with how its scales are shared and chosen."""
 
+import math
 import re
 from dataclasses import dataclass
 
 from dtypesweep.errors import InputError
-from dtypesweep.formats.elements import Element
+from dtypesweep.formats.elements import NARROW_BITS, Element
 from dtypesweep.formats.registry import DType, find_dtype
+from dtypesweep.formats.scalings import BY_RANGE, Scaling
 
-FITS = ("absmax", "mse")
+FITS = ("absmax", "mse", "gptq")
 GROUP_MULTIPLE = 16
 _LARGEST_GROUP = 1 << 24
 
@@ -31,7 +33,7 @@ def parse_scale(text: str) -> str:
 
 def check_fit(fit: str) -> None:
     if fit not in FITS:
-        raise InputError(f"fit must be absmax or mse, not {fit!r}")
+        raise InputError(f"fit must be absmax, mse or gptq, not {fit!r}")
 
 
 @dataclass(frozen=True)
@@ -47,10 +49,36 @@ class Storage:
         dtype = dtype if isinstance(dtype, DType) else find_dtype(dtype)
         scale = parse_scale(scale)
         check_fit(fit)
-        if not dtype.element.scale_bytes:
+        if dtype.scaling.word_type(dtype.element) is None:
             return cls(dtype, None, "absmax")
-        block = dtype.element.block
-        return cls(dtype, f"group:{block}" if block else scale, fit)
+        group = dtype.scaling.fixed_group(dtype.element)
+        # A level of more bits is as good as float32, and leaves GPTQ no error to compensate.
+        fit = "mse" if fit == "gptq" and dtype.bits > NARROW_BITS else fit
+        return cls(dtype, f"group:{group}" if group else scale, fit)
+
+    def for_columns(self, columns: int) -> "Storage":
+        """Falls back until the dtype's blocks divide a row."""
+        if columns % self.scaling.block == 0:
+            return self
+        return Storage.of(self.dtype.fallback, fit=self.fit).for_columns(columns)
+
+    @property
+    def scaling(self) -> Scaling:
+        return self.dtype.scaling
+
+    @property
+    def word_bytes(self) -> int:
+        """Gives the size of one word of the scales."""
+        word = self.scaling.word_type(self.element)
+        return 0 if word is None else word.itemsize
+
+    @property
+    def stores_offsets(self) -> bool:
+        return self.scaling.stores_offsets(self.element)
+
+    @property
+    def device_can_encode(self) -> bool:
+        return self.scaling == BY_RANGE and self.fit == "absmax"
 
     @property
     def element(self) -> Element:
@@ -70,12 +98,14 @@ class Storage:
             return 0, 0
         if self.scale == "tensor":
             return 1, 1
-        return rows, -(-columns // self.group_width(columns))
+        return rows, self.scaling.words(-(-columns // self.group_width(columns)))
 
     def nbytes(self, rows: int, columns: int) -> int:
-        scale_rows, groups = self.scale_shape(rows, columns)
-        per_group = self.element.scale_bytes + 4 * self.element.has_offset
-        return -(-rows * columns * self.dtype.bits // 8) + scale_rows * groups * per_group
+        words = math.prod(self.scale_shape(rows, columns))
+        beside = words * (self.word_bytes + 4 * self.stores_offsets)
+        return (
+            -(-rows * columns * self.dtype.bits // 8) + beside + 4 * self.scaling.has_tensor_scale
+        )
 
 
 MASTER = Storage.of("float32")

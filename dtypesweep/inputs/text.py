@@ -97,7 +97,7 @@ def text_windows(
         text = text[: (max_tokens + 64) * _CHARACTERS_PER_TOKEN]
     ids = token_ids(tokenizer, text)[:max_tokens]
     if len(ids) < 2:
-        raise InputError(f"the text has {len(ids)} token(s), and scoring needs at least 2")
+        raise InputError(f"the text has {len(ids)} token(s), and needs at least 2")
     if ids.max() >= vocabulary:
         raise InputError(
             f"{tokenizer} gives token id {ids.max()}, past the model's vocabulary of {vocabulary}"

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -43,25 +44,32 @@ def _in_repository(repository: Repository) -> Path | None:
     return None
 
 
-def _named(name: str) -> Path:
+@dataclass(frozen=True)
+class FoundTokenizer:
+    path: Path
+    # Where its config would be.
+    repository: Repository
+
+
+def _named(name: str) -> FoundTokenizer:
     if os.path.exists(name) and not os.path.isdir(name):
-        return Path(name)
+        return FoundTokenizer(Path(name), Folder(Path(name).parent))
     repository = Hub(name) if is_hub_id(name) else Folder(Path(name))
     if found := _in_repository(repository):
-        return found
+        return FoundTokenizer(found, repository)
     raise repository.lacks(f"{TOKENIZER}, for {option('tokenizer')}")
 
 
 def find_tokenizer(
     master: Master, choice: str | os.PathLike[str] | None, warn: Callable[[str], None]
-) -> Path:
+) -> FoundTokenizer:
     if choice is not None:
         return _named(os.fspath(choice))
     wanted = f"{TOKENIZER}: name one with {option('tokenizer')}"
     if not isinstance(master, Checkpoint):
         raise InputError(f"{master.source} has no {wanted}")
     if found := _in_repository(master.repository):
-        return found
+        return FoundTokenizer(found, master.repository)
     if master.architecture.vocabulary not in _NEOX_VOCABULARIES:
         raise master.repository.lacks(wanted)
     warn(f"{master.source} has no tokenizer; by its vocabulary, {_NEOX_TOKENIZER}'s is assumed")

@@ -16,6 +16,8 @@ class Settings(TypedDict, total=False):
     seq_len: int
     windows: int
     text: str | None
+    # `text:` and a hash, or `seed:` and the seed of the sample.
+    calibration: str
     # What only some commands have.
     verify: str
     dtype: str

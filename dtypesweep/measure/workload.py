@@ -1,6 +1,5 @@
 """A model and its input, validated before any device is opened."""
 
-import hashlib
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -11,7 +10,14 @@ from dtypesweep.arrays import Array
 from dtypesweep.checkpoints.load import load_master
 from dtypesweep.errors import InputError, warn
 from dtypesweep.formats.storage import check_fit, parse_scale
-from dtypesweep.inputs.text import read_text, text_windows
+from dtypesweep.inputs.calibration import (
+    WINDOW,
+    Calibration,
+    choose_windows,
+    token_hash,
+    windows_wanted,
+)
+from dtypesweep.inputs.text import STANDARD_INPUT, read_text, text_windows
 from dtypesweep.inputs.tokenizer import find_tokenizer
 from dtypesweep.measure.settings import Settings
 from dtypesweep.models.stored import Recipe
@@ -37,6 +43,7 @@ class Workload:
     # The files that were found and read, beyond those that the request names.
     files: list[Path]
     warnings: list[str]
+    calibration: Calibration
 
     @property
     def master(self) -> Master:
@@ -68,23 +75,40 @@ class WorkloadRequest:
     scale: str | None = None
     fit: str = "absmax"
     overrides: Overrides = ()
+    calibration: PathLike | None = None
+    # `quantize` calibrates to choose a mix, samples text to score, and writes the tokenizer.
+    for_quantize: bool = False
 
     def __post_init__(self) -> None:
-        check_integer("seq_len", self.seq_len, 1 if self.text is None else 2, _MOST_TOKENS)
+        check_integer(
+            "seq_len",
+            self.seq_len,
+            1 if self.text is None and not self.for_quantize else 2,
+            _MOST_TOKENS,
+        )
         check_integer("batch", self.batch, 1, _MOST_TOKENS)
         check_integer("max_tokens", self.max_tokens, 2, _MOST_TOKENS)
         check_integer("d_model", self.d_model, 1, LARGEST_WIDTH)
         check_seed(self.seed)
         check_path("model", "" if self.model is None else self.model)
-        for name in "text", "tokenizer", "revision":
+        for name in "text", "tokenizer", "revision", "calibration":
             check_path(name, getattr(self, name))
-        if self.text is not None and self.model == "smoke":
-            raise InputError(
-                f"{option('text')} needs a language model: name one with {option('model')}"
-            )
-        for name in "tokenizer", "max_tokens":
-            if getattr(self, name) is not None and self.text is None:
+        for name in "text", "calibration":
+            if getattr(self, name) is not None and self.model == "smoke":
+                raise InputError(
+                    f"{option(name)} needs a language model: name one with {option('model')}"
+                )
+        needless = {
+            "tokenizer": self.text is None and self.calibration is None and not self.for_quantize,
+            "max_tokens": self.text is None,
+        }
+        for name, is_needless in needless.items():
+            if is_needless and getattr(self, name) is not None:
                 raise InputError(f"{option(name)} applies only with {option('text')}")
+        if self.calibration is not None and not self._calibrates:
+            raise InputError(f"{option('calibration')} applies only with {option('fit', 'gptq')}")
+        if self.text == self.calibration == STANDARD_INPUT:
+            raise InputError("standard input can hold only one of the two texts")
         if self.scale is not None:
             parse_scale(self.scale)
         check_fit(self.fit)
@@ -94,6 +118,20 @@ class WorkloadRequest:
         for message in master.warnings:
             warn(message)
         return Recipe(master, self.scale, self.fit, self.overrides)
+
+    @property
+    def _calibrates(self) -> bool:
+        return self.fit == "gptq" or self.for_quantize
+
+    def _seed(self, master: Master) -> int | None:
+        """Gives None where nothing is drawn."""
+        if master.is_smoke:
+            return effective_seed(master.architecture.width, self.seed)
+        if master.random or self.text is None or (self._calibrates and self.calibration is None):
+            return self.seed or 0
+        if self.seed is not None:
+            raise InputError(f"{option('seed')} has nothing to draw with a checkpoint and a text")
+        return None
 
     def load(self) -> Workload:
         smoke = self.model == "smoke"
@@ -105,25 +143,33 @@ class WorkloadRequest:
             limit = f"past the limit of {_MOST_SMOKE_INPUTS}"
             raise InputError(f"{tokens} × {option('d_model')} is {limit}")
         doubts: list[str] = []
-        text = None if self.text is None else read_text(self.text, doubts.append)
+        text, calibration_text = (
+            None if path is None else read_text(path, doubts.append)
+            for path in (self.text, self.calibration)
+        )
         recipe = self.recipe()
         master, architecture = recipe.master, recipe.master.architecture
-        seed: int | None = self.seed or 0
-        files = list(master.files)
+        seed, files = self._seed(master), list(master.files)
+        if text or calibration_text:
+            files.append(tokenizer := find_tokenizer(master, self.tokenizer, doubts.append).path)
         if smoke:
-            seed = effective_seed(architecture.width, self.seed)
             inputs = smoke_input(batch, length, architecture.width, seed)
         elif text is None:
             inputs = seeded.tokens(self.seed or 0, batch, length, architecture.vocabulary)
         else:
-            if not master.random:
-                if self.seed is not None:
-                    raise InputError(
-                        f"{option('seed')} has nothing to draw with a checkpoint and a text"
-                    )
-                seed = None
-            files.append(tokenizer := find_tokenizer(master, self.tokenizer, doubts.append))
             inputs = text_windows(text, tokenizer, architecture.vocabulary, length, self.max_tokens)
+        windows = None
+        if calibration_text:
+            windows = choose_windows(
+                text_windows(calibration_text, tokenizer, architecture.vocabulary, WINDOW, None),
+                inputs if text else None,
+                windows_wanted(architecture),
+                str(self.calibration),
+                doubts.append,
+            )
+        calibration = Calibration(
+            windows, int(self.seed or 0), None if windows is None else str(self.calibration)
+        )
         for message in doubts:
             warn(message)
         settings: Settings = {
@@ -131,16 +177,13 @@ class WorkloadRequest:
             "seed": seed,
             "seq_len": inputs.shape[1],
             "windows": inputs.shape[0],
-            "text": text and hashlib.sha256(inputs.astype("<i4").tobytes()).hexdigest()[:16],
+            "text": text and token_hash(inputs),
         }
+        if self._calibrates:
+            settings["calibration"] = calibration.identity
+        warnings = [*master.warnings, *doubts]
         return Workload(
-            recipe,
-            inputs,
-            self.batch,
-            text is not None,
-            settings,
-            files,
-            [*master.warnings, *doubts],
+            recipe, inputs, self.batch, bool(text), settings, files, warnings, calibration
         )
 
 

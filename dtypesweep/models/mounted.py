@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 
 from dtypesweep.backends.base import Backend
 from dtypesweep.backends.operators import Matrix, Tensor
-from dtypesweep.formats.codec import MatrixSource
 from dtypesweep.formats.digest import MatrixHash, weights_digest
-from dtypesweep.formats.storage import Storage
+from dtypesweep.formats.stored_matrix import StoredMatrix
 from dtypesweep.models.stored import StoredModel
 from dtypesweep.spec.architecture import is_swept
 
@@ -36,6 +35,7 @@ class MountedWeights:
         self._hashes: dict[str, MatrixHash] = {}
         # What is on the backend now, by full name.
         self.present = MountedBlock()
+        self._origins: dict[str, StoredMatrix] = {}
 
     def _mount(self, name: str) -> None:
         if not is_swept(name):
@@ -44,10 +44,11 @@ class MountedWeights:
             by_head = name.endswith("A_log") and self.model.master.architecture.heads
             self.present.tensors[name] = self.backend.upload(values.T if by_head else values)
             return
-        matrix = self.backend.pack(self.model.master.tensors[name], self.model.storages[name])
+        stored = self.model.matrix(name)
+        matrix = self.backend.mount(stored)
         if self._hashing and name not in self._hashes:
             self._hashes[name] = self.backend.hash_matrix(matrix)
-        self.present.matrices[name] = matrix
+        self.present.matrices[name], self._origins[name] = matrix, stored
 
     def mount_all(self) -> "MountedWeights":
         """The weights stay for as long as the backend's present scope lasts."""
@@ -74,10 +75,12 @@ class MountedWeights:
                 # The caller's variable outlives the block, and must not keep the weights alive.
                 block.discard(names)
                 self.present.discard(absent)
+                for name in absent:
+                    self._origins.pop(name, None)
 
-    def origin(self, matrix: Matrix) -> tuple[MatrixSource, Storage]:
+    def origin(self, matrix: Matrix) -> StoredMatrix:
         name = next(name for name, mounted in self.present.matrices.items() if mounted is matrix)
-        return self.model.master.tensors[name], self.model.storages[name]
+        return self._origins[name]
 
     def digest(self) -> str:
         """Needs `hashing`, and every matrix to have been mounted."""

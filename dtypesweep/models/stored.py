@@ -1,26 +1,59 @@
 """A model in a dtype: master weights, and how each matrix is to be stored."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 
 from dtypesweep.arguments import option
 from dtypesweep.arrays import Array
 from dtypesweep.backends.shapes import EmbedShape, EncodeShape, LinearShape, Shape
 from dtypesweep.errors import InputError
-from dtypesweep.formats.codec import Encoder
+from dtypesweep.formats.codec import Encoded, Encoder
 from dtypesweep.formats.registry import DType, find_dtype
 from dtypesweep.formats.storage import MASTER, Storage, parse_scale
-from dtypesweep.spec.architecture import EMBEDDING
+from dtypesweep.formats.stored_matrix import StoredMatrix
+from dtypesweep.spec.architecture import EMBEDDING, is_swept, kind_of
 from dtypesweep.spec.master import Master
 
+Rounded = Callable[[str, Storage], Encoded]
 
-@dataclass(frozen=True, eq=False)
+
 class StoredModel:
-    """Every swept matrix has a storage. Another tensor that has one is rounded, then widened."""
+    """Every swept matrix has a storage. Another tensor that has one is rounded, then widened.
 
-    master: Master
-    storages: Mapping[str, Storage] = field(repr=False)
+    `rounded` gives the matrices of `--fit gptq`, which must be rounded before they can be mounted.
+    """
+
+    def __init__(
+        self, master: Master, storages: Mapping[str, Storage], rounded: Rounded | None = None
+    ) -> None:
+        self.master, self._asked, self._rounded = master, storages, rounded
+        self.storages = {
+            name: storage.for_columns(master.tensors[name].shape[1])
+            for name, storage in storages.items()
+        }
+
+    def with_rounded(self, rounded: Rounded) -> "StoredModel":
+        return StoredModel(self.master, self._asked, rounded)
+
+    @property
+    def fallbacks(self) -> dict[str, str]:
+        """Maps each kind of tensor whose rows its dtype's blocks don't divide, to its dtypes."""
+        found: dict[str, dict[str, None]] = {}
+        for name, storage in self.storages.items():
+            if storage != self._asked[name]:
+                found.setdefault(kind_of(name), {})[storage.dtype.name] = None
+        return {kind: "/".join(dtypes) for kind, dtypes in found.items()}
+
+    @property
+    def needing_calibration(self) -> dict[str, Storage]:
+        return {k: v for k, v in self.storages.items() if v.fit == "gptq" and is_swept(k)}
+
+    def matrix(self, name: str) -> StoredMatrix:
+        tensor, storage = self.master.tensors[name], self.storages[name]
+        if storage.fit != "gptq" or not is_swept(name):
+            return StoredMatrix(tensor, storage)
+        assert self._rounded, "a Calibrator must round this model first"
+        return StoredMatrix(tensor, storage, self._rounded(name, storage))
 
     @classmethod
     def unrounded(cls, master: Master) -> "StoredModel":

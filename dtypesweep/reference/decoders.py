@@ -12,11 +12,22 @@ import numpy as np
 
 from dtypesweep.arrays import Array
 
+Affine = tuple[Array | None, Array | None]
+
 _SAME_AS = {"int": "int64", "uint": "uint64", "uintptr": "uint64", "ternary": "int2"}
 _SAME_AS |= {"mxfp8": "float8_e4m3fn", "mxfp6": "float6_e3m2fn", "mxfp4": "float4_e2m1fn"}
+_SAME_AS |= {"nvfp4": "float4_e2m1fn", "iq4_nl": "iq4", "iq4_xs": "iq4", "q8_0": "int8"}
+_SAME_AS |= {"q6_k": "int6", "q5_0": "int5", "q4_0": "int4", "q3_k": "int3"}
+_SAME_AS |= {"q5_k": "uint5", "q5_1": "uint5", "q4_k": "uint4", "q4_1": "uint4", "q2_k": "uint2"}
+# How many float16 values 32 weights have: a scale, and perhaps an offset.
+_HALVES = {"q8_0": 1, "q5_0": 1, "q4_0": 1, "iq4_nl": 1, "q5_1": 2, "q4_1": 2}
+# For 256 weights: the groups, and the bits of each one's scale and of its offset.
+_TWO_LEVELS = {"q6_k": (16, 8, 0), "q3_k": (16, 6, 0), "iq4_xs": (8, 6, 0)}
+_TWO_LEVELS |= {"q5_k": (8, 6, 6), "q4_k": (8, 6, 6), "q2_k": (16, 4, 4)}
 # fmt: off
-_TABLES = {
+_TABLES: dict[str, list[float]] = {
     "binary": [1.0, -1.0],
+    "iq4": [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113],
     # Appendix E of QLoRA (arXiv 2305.14314).
     "nf4": [
         -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
@@ -41,6 +52,7 @@ class StoredBytes:
     packed: Array
     scales: Array | None
     offsets: Array | None
+    tensor_scale: float | None
 
 
 def _codes(packed: Array, bits: int, count: int) -> Array:
@@ -82,6 +94,38 @@ def _for_each_column(per_group: Array, stored: StoredBytes) -> Array:
     return per_group[:, np.arange(stored.shape[1]) // group]
 
 
+def _two_levels(words: Array, groups: int, scale_bits: int, offset_bits: int) -> Affine:
+    halves, entry_bits = 2 if offset_bits else 1, scale_bits + offset_bits
+    blocks = words.reshape(-1, halves + groups * entry_bits // 16)
+    units = blocks[:, :halves].copy().view(np.float16).astype(np.float32)
+    stream = blocks[:, halves:].copy().view(np.uint8).reshape(-1)
+    entries = _codes(stream, entry_bits, len(blocks) * groups).astype(int).reshape(-1, groups)
+    offset_counts, counts = np.divmod(entries, 2**scale_bits)
+    if not offset_bits:
+        counts = np.where(counts < 2 ** (scale_bits - 1), counts, counts - 2**scale_bits)
+    scales = (units[:, :1] * counts.astype(np.float32)).reshape(len(words), -1)
+    offsets = -(units[:, -1:] * offset_counts.astype(np.float32)).reshape(len(words), -1)
+    return scales, offsets if offset_bits else None
+
+
+def _affine(stored: StoredBytes) -> Affine:
+    """Gives each group's scale and offset."""
+    name, words = stored.names[0], stored.scales
+    if words is None:
+        return None, None
+    if name in _TWO_LEVELS:
+        return _two_levels(words, *_TWO_LEVELS[name])
+    if name in _HALVES:
+        values = words.view(np.float16).astype(np.float32).reshape(len(words), -1, _HALVES[name])
+        return values[..., 0], values[..., 1] if _HALVES[name] == 2 else None
+    if stored.tensor_scale is not None:
+        e4m3 = importlib.import_module("ml_dtypes").float8_e4m3fn
+        return words.view(e4m3).astype(np.float32) * np.float32(stored.tensor_scale), None
+    if words.dtype == np.uint8:  # OCP's E8M0
+        return (2.0 ** (words.astype(np.float64) - 127)).astype(np.float32), None
+    return words, stored.offsets
+
+
 def decode(stored: StoredBytes) -> Array:
     """level × scale + offset. The formats define each step in float32, so this is exact."""
     rows, columns = stored.shape
@@ -92,10 +136,9 @@ def decode(stored: StoredBytes) -> Array:
         raise NotImplementedError(f"reference/decoders.py has no decoder for {stored.names[0]}")
     with np.errstate(over="ignore", invalid="ignore"):
         weights = levels.astype(np.float32).reshape(rows, columns)
-        if (scales := stored.scales) is not None:
-            if scales.dtype == np.uint8:  # OCP's E8M0
-                scales = 2.0 ** (scales.astype(np.float64) - 127)
-            weights *= _for_each_column(scales.astype(np.float32), stored)
-        if stored.offsets is not None:
-            weights += _for_each_column(stored.offsets, stored)
+        scales, offsets = _affine(stored)
+        if scales is not None:
+            weights *= _for_each_column(scales, stored)
+        if offsets is not None:
+            weights += _for_each_column(offsets, stored)
     return weights

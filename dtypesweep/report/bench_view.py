@@ -8,6 +8,8 @@ from dtypesweep.report.view import (
     Column,
     View,
     ending,
+    fallback_notes,
+    fallback_words,
     figure,
     label,
     pairs,
@@ -27,7 +29,8 @@ def _duration(seconds: float | None) -> str:
 def bench_line(row: BenchRow) -> str:
     words = pairs(row, phase="s", tokens="d", seconds=".4g", spread=".3f", tokens_per_second=".5g")
     words += pairs(row, gb_per_second=".4g", bandwidth_share=".3f", tflops=".4g")
-    return " ".join([f"{row.dtype:<10}", *words, *pairs(row, kernel_error=".2g"), verdict(row)])
+    words += pairs(row, kernel_error=".2g") + fallback_words(row.fallbacks)
+    return " ".join([f"{row.dtype:<10}", *words, verdict(row)])
 
 
 def bench_title(report: BenchReport) -> str:
@@ -58,4 +61,5 @@ def bench_view(report: BenchReport) -> View:
     facts = (facts if report.results else []) + ending(report)
     tables, title = split_tables(columns, report.results), bench_title(report)
     lines, notes = [*map(bench_line, report.results)], problems(report, "dtype") + facts
+    notes = fallback_notes((row.dtype, row.fallbacks) for row in report.results) + notes
     return View("bench", report, BenchRow, tables, lines, title, notes, [title, *facts])

@@ -3,16 +3,17 @@
 from collections import Counter
 
 from dtypesweep.commands.check.records import CheckedDevice, CheckReport, CheckRow
-from dtypesweep.formats.registry import EXTENDED
 from dtypesweep.report.view import (
     VERDICT,
     Column,
     Table,
     TestCase,
     View,
+    dtype_counts,
     ending,
     figure,
     label,
+    other_counts,
     pairs,
     where,
 )
@@ -42,9 +43,9 @@ def _device_line(device: CheckedDevice, report: CheckReport) -> str:
 
 def _summary(report: CheckReport, name_devices: bool) -> list[str]:
     rows = report.results
-    dtypes = {row.dtype for row in rows if row.dtype}
-    extended = len(dtypes & {dtype.name for dtype in EXTENDED})
-    parts = [_tally(rows), f"dtypes={len(dtypes) - extended}", f"extended formats={extended}"]
+    counts = dtype_counts(row.dtype for row in rows if row.dtype)
+    parts = [_tally(rows), f"dtypes={counts['all']}", f"extended formats={counts['extended']}"]
+    parts += other_counts(counts)
     parts.append(f"GPUs={len(report.devices)}" if name_devices else where(report))
     if report.gpus_left_out:
         parts.append(f"{report.gpus_left_out} other GPU(s) left out: see --device all")

@@ -27,7 +27,8 @@ def _side(letter: str, side: Json) -> str:
 def _summary(report: CompareReport) -> str:
     rows, counts = report.results, Counter(row.status for row in report.results)
     if report.compared == "sweep":
-        return f"{counts['same']} of {len(rows)} dtypes agree"
+        similar = f", and {counts['similar']} more lose about as much" if counts["similar"] else ""
+        return f"{counts['same']} of {len(rows)} dtypes agree{similar}"
     regressions = sum(row.is_regression for row in rows)
     tally = ", ".join(f"{count} {status}" for status, count in counts.items())
     return f"{regressions or 'No'} regression{'s' * (regressions != 1)} ({tally})"

@@ -1,4 +1,4 @@
-"""Pictures of a sweep, a benchmark or a sensitivity ranking. Each label has a line to itself."""
+"""Pictures of a sweep, a benchmark, a ranking or a mix. Each label has a line to itself."""
 
 import io
 import math
@@ -6,23 +6,32 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-from matplotlib import rc_context
+import numpy as np
+from matplotlib import colormaps, rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
 from dtypesweep.commands.bench.command import BenchReport, BenchRow
 from dtypesweep.commands.outcome import Judged, Outcome
+from dtypesweep.commands.quantize.records import QuantizeReport
 from dtypesweep.commands.sensitivity import ALL_MATRICES, SensitivityReport
 from dtypesweep.commands.sweep.records import Report, Row
+from dtypesweep.formats.registry import set_of
+from dtypesweep.formats.storage import Storage
 from dtypesweep.report.bench_view import bench_title
+from dtypesweep.report.quantize_view import quantize_title
 from dtypesweep.report.render import printable
 from dtypesweep.report.sensitivity_view import sensitivity_title
 from dtypesweep.report.sweep_view import describe_settings
 from dtypesweep.report.view import size
+from dtypesweep.spec.architecture import kind_of, layer_of
 
 _BLUE, _GREY, _ORANGE = "#1f5fa8", "#6b7078", "#d9730d"
 _LINE_INCHES = 0.2
 _MOST_CURVES = 10
+# A cell of the mix that is narrower than this share of the picture has no room for a label.
+_LABELLED_SHARE = 1 / 12
 # The choice of a format is made at this width and under, so those get most of the picture.
 _CHOICE_BITS = 8
 _STYLE: dict[Any, Any] = {
@@ -56,7 +65,7 @@ def _usable(row: Judged, value: float | None) -> bool:
 
 
 def _named(row: Row | BenchRow) -> str:
-    return f"{row.dtype} (extended)" if row.extended else row.dtype
+    return f"{row.dtype} (extended)" if set_of(row.dtype) == "extended" else printable(row.dtype)
 
 
 def _apart(heights: Sequence[float], gap: float) -> list[float]:
@@ -87,7 +96,12 @@ def _quality_panel(axes: Axes, points: Points, report: Report) -> None:
         return _ORANGE if is_recommended(point) else _BLUE if point in unbeaten else _GREY
 
     for point, same in points.items():
-        axes.plot(*point, "D" if same[0].extended else "o", color=colour(point), ms=5)
+        axes.plot(
+            *point,
+            "s" if same[0].file else "D" if same[0].extended else "o",
+            color=colour(point),
+            ms=5,
+        )
     low, high = map(math.log, axes.get_ylim())
     heights = [(math.log(y) - low) / (high - low) for _, y in points]
     gap = min(0.04, 0.97 / len(points))
@@ -199,9 +213,42 @@ def _sensitivity(report: SensitivityReport) -> Figure | None:
     return figure
 
 
+def _mix(report: QuantizeReport) -> Figure | None:
+    """Draws a cell for each matrix, coloured by its dtype, from the fewest bits to the most."""
+    if not report.results:
+        return None
+    kinds = list(dict.fromkeys(map(kind_of, report.plan)))
+    dtypes = sorted(set(report.plan.values()), key=lambda name: Storage.of(name).nbytes(1, 256))
+    colours = dict(
+        zip(dtypes, colormaps["viridis"](np.linspace(0.1, 0.95, len(dtypes))), strict=True)
+    )
+    layers = 1 + max(layer_of(name) or 0 for name in report.plan)
+    row = report.results[0]
+    summary = (
+        f"{size(row.file_bytes or 0)}, {row.bits_per_weight:.2f} bits a weight, KL {row.kl:.3g}"
+    )
+    figure = _figure(f"{summary}: {quantize_title(report)}", report, 0)
+    axes = figure.subplots()
+    for name, dtype in report.plan.items():
+        layer, place = layer_of(name), kinds.index(kind_of(name))
+        start, width = (0, layers) if layer is None else (layer, 1)
+        axes.barh(place, width, 0.9, start - 0.5, color=colours[dtype], edgecolor="white")
+        if width / layers >= _LABELLED_SHARE:
+            ink = "white" if sum(colours[dtype][:3]) < 1.4 else "black"
+            axes.text(start + width / 2 - 0.5, place, dtype, ha="center", va="center", color=ink)
+    axes.set(xlabel="layer", xlim=(-0.5, layers - 0.5), ylim=(len(kinds) - 0.5, -0.5))
+    axes.set_yticks(range(len(kinds)), kinds)
+    axes.locator_params("x", integer=True)
+    keys = [Patch(color=colour, label=dtype) for dtype, colour in colours.items()]
+    axes.legend(handles=keys, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    return figure
+
+
 def draw(outcome: Outcome) -> Figure | None:
     """Gives None when no row has a figure to show."""
     with rc_context(_STYLE):
+        if isinstance(outcome, QuantizeReport):
+            return _mix(outcome)
         if isinstance(outcome, BenchReport):
             return _bench(outcome)
         if isinstance(outcome, SensitivityReport):

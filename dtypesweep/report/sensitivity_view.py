@@ -10,6 +10,8 @@ from dtypesweep.report.view import (
     Table,
     View,
     ending,
+    fallback_notes,
+    fallback_words,
     figure,
     label,
     pairs,
@@ -33,6 +35,7 @@ def _part_line(row: PartRow) -> str:
     words += pairs(row, perplexity=".6g", top1=".4f", kl_p99=".4g", kl_max=".4g")
     stretches = ",".join(f"{s.first}-{s.last}:{s.kl:.3g}" for s in row.by_position)
     words += [f"kl_by_position={stretches}"] if stretches else []
+    words += fallback_words(row.fallbacks)
     return " ".join([f"{row.part.replace(' ', '_'):<12}", *words, verdict(row)])
 
 
@@ -69,5 +72,6 @@ def sensitivity_view(report: SensitivityReport) -> View:
     title = f"{sensitivity_title(report)}, on {where(report)}" if report.backend else ""
     facts = (facts if title else []) + ending(report)
     notes, closing = problems(report, "part") + facts, [*filter(None, [title]), *facts]
+    notes = fallback_notes((row.part, row.fallbacks) for row in rows) + notes
     lines = [*map(_part_line, rows)]
     return View("sensitivity", report, PartRow, tables, lines, title, notes, closing)

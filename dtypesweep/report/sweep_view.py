@@ -7,14 +7,19 @@ from typing import Protocol, TypeVar
 from dtypesweep.commands.outcome import Outcome
 from dtypesweep.commands.sweep.dry_run import Size, Sizes
 from dtypesweep.commands.sweep.records import Report, Row
+from dtypesweep.formats.registry import set_of
 from dtypesweep.report.view import (
     VERDICT,
     Column,
     Table,
     View,
+    dtype_counts,
     ending,
+    fallback_notes,
+    fallback_words,
     figure,
     label,
+    other_counts,
     pairs,
     problems,
     size,
@@ -23,7 +28,12 @@ from dtypesweep.report.view import (
     with_interval,
 )
 
-_EXTENDED_TITLE = "Extended formats, which are not among the 34:"
+_SET_TITLES = {
+    "all": "",
+    "extended": "Extended formats, which are not among the 34:",
+    "gguf": "GGUF's block formats, which are not among the 34:",
+    None: "Others, which are not among the 34:",
+}
 _RANDOM_WEIGHTS = "The weights are seeded and random, in a published model's shapes."
 _BITS_PER_WEIGHT = figure("bits a weight", "bits_per_weight", ".2f", optional=True)
 _MODEL_SIZE: Column[Row | Size] = Column("model size", lambda row: size(row.model_bytes))
@@ -31,7 +41,7 @@ _MODEL_SIZE: Column[Row | Size] = Column("model size", lambda row: size(row.mode
 
 class OfDtype(Protocol):
     @property
-    def extended(self) -> bool: ...
+    def dtype(self) -> str: ...
 
 
 DtypeRow = TypeVar("DtypeRow", bound=OfDtype)
@@ -39,8 +49,8 @@ DtypeRow = TypeVar("DtypeRow", bound=OfDtype)
 
 def split_tables(columns: Sequence[Column[DtypeRow]], rows: Sequence[DtypeRow]) -> list[Table]:
     return [
-        Table.of(columns, [row for row in rows if not row.extended]),
-        Table.of(columns, [row for row in rows if row.extended], _EXTENDED_TITLE),
+        Table.of(columns, [row for row in rows if set_of(row.dtype) == key], title)
+        for key, title in _SET_TITLES.items()
     ]
 
 
@@ -51,16 +61,20 @@ def row_line(row: Row) -> str:
     words += pairs(row, checksum=".8g", bits="d", format_error=".3g", kernel_error=".3g")
     words += pairs(row, weight_bytes="d", perplexity=".6g", perplexity_stderr=".2g")
     words += pairs(row, kl=".6g", kl_stderr=".2g", top1=".4f", kl_p99=".4g", kl_max=".4g")
+    words += pairs(row, file_bytes="d") + fallback_words(row.fallbacks)
     return " ".join([*words, verdict(row)])
 
 
 def summary_line(outcome: Outcome, rows: list[Row]) -> str:
-    extended, settings = sum(row.extended for row in rows), outcome.settings
-    parts = [f"Mamba dtypes={len(rows) - extended}"]
-    parts += [f"extended formats={extended}"] if extended else []
+    counts, settings = dtype_counts(row.dtype for row in rows if not row.file), outcome.settings
+    parts = [f"Mamba dtypes={counts['all']}"]
+    parts += [f"extended formats={counts['extended']}"] if counts["extended"] else []
+    parts += other_counts(counts)
+    parts += [f"files={files}"] if (files := sum(bool(row.file) for row in rows)) else []
     parts += ["activations=float32", "parameters=native dtype", f"backend={outcome.backend}"]
     parts += [f"model={outcome.source}", f"scale={settings['scale']}"]
     parts += [f"fit={settings['fit']}"] if settings["fit"] != "absmax" else []
+    parts += [f"calibration={settings['calibration']}"] if "calibration" in settings else []
     parts += [f"held matrices={len(settings['set'])}"] if settings["set"] else []
     parts += ["weights=random"] if settings["random_weights"] else []
     if outcome.backend not in (None, "cpu") and outcome.device:
@@ -72,6 +86,7 @@ def describe_settings(outcome: Outcome) -> str:
     settings = outcome.settings
     parts = [str(outcome.source), f"scale {settings['scale']}"]
     parts += [f"fit {settings['fit']}"] if settings["fit"] != "absmax" else []
+    parts += [f"calibration {settings['calibration']}"] if "calibration" in settings else []
     parts += [f"{len(settings['set'])} matrices held by --set"] if settings.get("set") else []
     if "windows" in settings:
         kind = "" if settings["text"] or settings["model"] == "smoke" else "random "
@@ -83,16 +98,16 @@ def weights_note(outcome: Outcome) -> list[str]:
     return [_RANDOM_WEIGHTS] if outcome.settings.get("random_weights") else []
 
 
-def _coverage(report: Report) -> list[str]:
-    checked = next((row.verified for row in report.results if row.verified), None)
+def coverage_note(report: Outcome, rows: list[Row]) -> list[str]:
+    checked = next((row.verified for row in rows if row.verified), None)
     if report.settings["verify"] == "off":
         return ["Verified: nothing (--verify off)."]
     if checked is None or report.settings["model"] == "smoke":
         return []
-    rows = f"up to {checked.matrix_rows} rows" if checked.matrix_rows else "all rows"
+    extent = f"up to {checked.matrix_rows} rows" if checked.matrix_rows else "all rows"
     return [
         f"Verified: {checked.layers} of {checked.of_layers} layers, the embedding and the head; "
-        f"{checked.tokens} of {checked.of_tokens} tokens; {rows} of each matrix; "
+        f"{checked.tokens} of {checked.of_tokens} tokens; {extent} of each matrix; "
         f"one whole layer{'' if checked.whole_layers else ', with the master weights'}."
     ]
 
@@ -120,7 +135,7 @@ def _decision(report: Report) -> list[str]:
     ]
 
 
-def _columns(report: Report) -> list[Column[Row]]:
+def row_columns(report: Outcome) -> list[Column[Row]]:
     name: Column[Row] = Column(
         "dtype", lambda row: row.dtype + (" *" if row.pareto else ""), numeric=False
     )
@@ -155,7 +170,7 @@ def _columns(report: Report) -> list[Column[Row]]:
 def sweep_view(report: Report) -> View:
     if report.backend is None:
         return View("sweep", report, Row, [], [], notes=ending(report), closing=ending(report))
-    rows, facts, legend = report.results, _coverage(report), []
+    rows, facts, legend = report.results, coverage_note(report, report.results), []
     if report.master_perplexity:
         facts.append(f"Master perplexity: {report.master_perplexity:.6g}")
     frontier = sorted((row for row in rows if row.pareto), key=lambda row: row.model_bytes)
@@ -170,10 +185,15 @@ def sweep_view(report: Report) -> View:
         "sweep",
         report,
         Row,
-        split_tables(_columns(report), rows),
+        split_tables(row_columns(report), rows),
         [row_line(row) for row in rows],
         heading=f"{describe_settings(report)}, on {where(report)}",
-        notes=legend + weights_note(report) + facts + problems(report, "dtype") + last,
+        notes=legend
+        + fallback_notes((row.dtype, row.fallbacks) for row in rows)
+        + weights_note(report)
+        + facts
+        + problems(report, "dtype")
+        + last,
         closing=[summary_line(report, rows), *facts, *(unbeaten if frontier else []), *last],
     )
 
@@ -193,8 +213,12 @@ def sizes_view(sizes: Sizes) -> View:
         sizes,
         Size,
         split_tables(columns, sizes.sizes),
-        [" ".join([f"{row.dtype:<10}", *pairs(row, **styles)]) for row in sizes.sizes],
+        [
+            " ".join([f"{row.dtype:<10}", *pairs(row, **styles), *fallback_words(row.fallbacks)])
+            for row in sizes.sizes
+        ],
         heading=summary,
+        notes=fallback_notes((row.dtype, row.fallbacks) for row in sizes.sizes),
         closing=[summary],
         records=sizes.sizes,
     )

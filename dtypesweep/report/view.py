@@ -1,12 +1,14 @@
 """How an outcome looks to a person, whatever the format."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from dtypesweep.commands.outcome import Judged, Outcome
+from dtypesweep.formats.registry import set_of
 from dtypesweep.verify.verdict import Status
 
 if TYPE_CHECKING:
@@ -119,6 +121,33 @@ def pairs(row: object, **styles: str) -> list[str]:
 
 def verdict(row: Judged) -> str:
     return row.status.upper() + (f" ({row.message})" if row.message else "")
+
+
+def fallback_words(fallbacks: dict[str, str]) -> list[str]:
+    listed = ",".join(f"{kind}:{dtype}" for kind, dtype in fallbacks.items())
+    return [f"fallbacks={listed}"] if listed else []
+
+
+def fallback_notes(rows: Iterable[tuple[str, dict[str, str]]]) -> list[str]:
+    """Takes each row's name and fallbacks. Rows that fell back alike share a line."""
+    alike: dict[str, dict[str, None]] = {}
+    for name, fallbacks in rows:
+        if text := ", ".join(f"{kind} to {dtype}" for kind, dtype in fallbacks.items()):
+            alike.setdefault(text, {})[name] = None
+    return [
+        f"{', '.join(names)}: rows are not whole blocks, so these fell back: {text}."
+        for text, names in alike.items()
+    ]
+
+
+def dtype_counts(names: Iterable[str]) -> Counter[str | None]:
+    """Counts by set. None stands for a dtype that is in no set."""
+    return Counter(map(set_of, set(names)))
+
+
+def other_counts(counts: Counter[str | None]) -> list[str]:
+    titles = {"gguf": "gguf formats", None: "other formats"}
+    return [f"{title}={counts[key]}" for key, title in titles.items() if counts[key]]
 
 
 def where(outcome: Outcome) -> str:

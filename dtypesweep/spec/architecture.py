@@ -18,6 +18,16 @@ def is_swept(name: str) -> bool:
     return name in (EMBEDDING, HEAD) or name.endswith("_proj.weight")
 
 
+def kind_of(name: str) -> str:
+    """Gives the part of a name that is alike in every layer, such as `in_proj` or `A_log`."""
+    words = name.split(".")
+    return "embedding" if name == EMBEDDING else words[-2] if words[-1] == "weight" else words[-1]
+
+
+def layer_of(name: str) -> int | None:
+    return int(name.split(".")[2]) if name.startswith("backbone.layers.") else None
+
+
 @dataclass(frozen=True)
 class Architecture:
     family: str  # smoke, mamba, falcon_mamba or mamba2

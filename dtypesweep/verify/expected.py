@@ -4,7 +4,8 @@ import numpy as np
 
 from dtypesweep.arrays import Array
 from dtypesweep.backends.operators import Scan, ScanSizes
-from dtypesweep.formats.codec import Encoded, Encoder, matrix_shape, storage_of
+from dtypesweep.formats.codec import Encoded, matrix_shape, storage_of
+from dtypesweep.formats.stored_matrix import StoredMatrix
 from dtypesweep.models.stored import StoredModel
 from dtypesweep.parallel import row_blocks, spans, thread_map
 from dtypesweep.reference import decoders
@@ -18,23 +19,25 @@ def reference_decode(encoded: Encoded) -> Array:
     dtype, parts = storage_of(encoded).dtype, (encoded.packed, encoded.scales, encoded.offsets)
     names = dtype.name, *dtype.aliases
     return decoders.decode(
-        decoders.StoredBytes(names, encoded.scale, matrix_shape(encoded), *parts)
+        decoders.StoredBytes(
+            names, encoded.scale, matrix_shape(encoded), *parts, encoded.tensor_scale
+        )
     )
 
 
-def reference_rows(encoder: Encoder, runs: list[slice]) -> Array:
+def reference_rows(matrix: StoredMatrix, runs: list[slice]) -> Array:
     """Gives these rows, as the host encodes them and the reference decodes them."""
     # Threads only get in each other's way over a few weights.
-    large = (runs[0].stop - runs[0].start) * encoder.columns >= _WEIGHTS_WORTH_A_THREAD
+    large = (runs[0].stop - runs[0].start) * matrix.master.shape[1] >= _WEIGHTS_WORTH_A_THREAD
     each = thread_map if large else map
-    return np.vstack([*each(lambda rows: reference_decode(encoder.encode(rows)), runs)])
+    return np.vstack([*each(lambda rows: reference_decode(matrix.encode(rows)), runs)])
 
 
 def reference_tensor(model: StoredModel, name: str) -> Array:
-    tensor, storage = model.master.tensors[name], model.storages.get(name)
-    if storage is None:
+    tensor = model.master.tensors[name]
+    if name not in model.storages:
         return tensor.read()
-    return reference_rows(Encoder(tensor, storage), row_blocks(*tensor.shape))
+    return reference_rows(model.matrix(name), row_blocks(*tensor.shape))
 
 
 def reference_layer_weights(model: StoredModel, index: int) -> dict[str, Array]:

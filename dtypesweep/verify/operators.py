@@ -13,15 +13,14 @@ import numpy as np
 from dtypesweep.arrays import Array
 from dtypesweep.backends.base import Backend, Recording, Work
 from dtypesweep.backends.operators import ALL, PROBES, Matrix, Operators, Scan, ScanSizes, Tensor
-from dtypesweep.formats.codec import Encoder, MatrixSource
-from dtypesweep.formats.storage import Storage
+from dtypesweep.formats.stored_matrix import StoredMatrix
 from dtypesweep.parallel import row_blocks, spans
 from dtypesweep.reference import operators as reference
 from dtypesweep.reference.operators import DECAY_ROUNDING, SCAN_TOLERANCE, TOLERANCE
 from dtypesweep.verify.expected import conv_reference, reference_rows, scan_reference
 from dtypesweep.verify.verdict import Verdict
 
-# A sample is span runs, spread evenly from the first element to the last: (runs, length).
+# A sample is some stretches, spread evenly from the first element to the last: (count, length).
 TOKEN_SAMPLE = 3, 8
 ROW_SAMPLE = 8, 64
 _CHANNEL_SAMPLE = 2, 16
@@ -36,16 +35,15 @@ def _spread(count: int, runs: int, length: int) -> list[slice]:
 
 
 class Verifier(Operators):
-    """`origin` gives the master weights and the storage of a matrix on the backend."""
+    """`origin` gives the stored matrix behind one that is on the backend."""
 
     def __init__(
         self,
         backend: Backend,
-        origin: Callable[[Matrix], tuple[MatrixSource, Storage]] | None = None,
+        origin: Callable[[Matrix], StoredMatrix] | None = None,
         whole: bool = False,
     ) -> None:
         self._backend, self._origin, self._whole = backend, origin, whole
-        self._encoders: dict[str, Encoder] = {}
         self.where = ""
         self.verdict = Verdict(0.0, None)
 
@@ -71,12 +69,9 @@ class Verifier(Operators):
     def _read_optional(self, tensor: Tensor | None, columns: slice = ALL) -> Array | None:
         return None if tensor is None else self._read(tensor, ALL, columns)
 
-    def _encoder(self, matrix: Matrix) -> tuple[str, Encoder]:
+    def _stored(self, matrix: Matrix) -> StoredMatrix:
         assert self._origin, "a matrix cannot be verified without its origin"
-        source, storage = self._origin(matrix)
-        if source.name not in self._encoders:
-            self._encoders[source.name] = Encoder(source, storage)
-        return source.name, self._encoders[source.name]
+        return self._origin(matrix)
 
     def empty(self, rows: int, columns: int) -> Tensor:
         return self._backend.empty(rows, columns)
@@ -115,10 +110,10 @@ class Verifier(Operators):
 
     def embed(self, matrix: Matrix, ids: Tensor, out: Tensor) -> None:
         self._backend.embed(matrix, ids, out)
-        name, encoder = self._encoder(matrix)
+        stored = self._stored(matrix)
         rows, places = np.unique(self._tokens(ids).view(np.int32)[:, 0], return_inverse=True)
-        expected = reference_rows(encoder, [slice(row, row + 1) for row in rows.tolist()])
-        self._compare(f"embedding by {name}", self._tokens(out), expected[places])
+        expected = reference_rows(stored, [slice(row, row + 1) for row in rows.tolist()])
+        self._compare(f"embedding by {stored.master.name}", self._tokens(out), expected[places])
 
     def rmsnorm(
         self,
@@ -145,7 +140,7 @@ class Verifier(Operators):
         residual: Tensor | None = None,
         relu: bool = False,
     ) -> None:
-        name, encoder = self._encoder(matrix)
+        stored = self._stored(matrix)
         inputs = reference.wide(self._tokens(x))
         runs = self.runs(out.shape[1], ROW_SAMPLE)
         if self._whole:
@@ -153,7 +148,7 @@ class Verifier(Operators):
         rows = np.r_[tuple(runs)]
         product = np.hstack(
             [
-                reference.linear(inputs, reference_rows(encoder, runs[span]))
+                reference.linear(inputs, reference_rows(stored, runs[span]))
                 for span in spans(len(runs), 16)
             ]
         )
@@ -167,9 +162,11 @@ class Verifier(Operators):
             with self._backend.scope():
                 bare = self.empty(*out.shape)
                 self._backend.linear(x, matrix, bare)
-                self._compare(f"linear by {name}", self._tokens(bare)[:, rows], product)
+                self._compare(
+                    f"linear by {stored.master.name}", self._tokens(bare)[:, rows], product
+                )
         self._backend.linear(x, matrix, out, bias, residual, relu)
-        self._compare(f"linear by {name}", self._tokens(out)[:, rows], expected)
+        self._compare(f"linear by {stored.master.name}", self._tokens(out)[:, rows], expected)
 
     def conv(
         self,

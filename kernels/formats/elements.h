@@ -195,18 +195,32 @@ __device__ const float NF4_LEVELS[16] = {-1.0f,
                                          0.7229568362236023f,
                                          1.0f};
 
-struct NormalFloat4 : Element<4> {
+// Four bits that pick one of Table's 16 levels, from a copy in shared memory.
+template <typename Table>
+struct LookedUp : Element<4> {
   static DEVICE float* table() {
     __shared__ float levels[16];
     return levels;
   }
   static DEVICE void prepare() {
-    if (threadIdx.x < 16) table()[threadIdx.x] = NF4_LEVELS[threadIdx.x];
+    if (threadIdx.x < 16) table()[threadIdx.x] = Table::level_of(threadIdx.x);
     __syncthreads();
   }
   static DEVICE float level(const u32* words, int bit) {
     return table()[words[bit / 32] >> bit % 32 & 15];
   }
+};
+
+__device__ const float IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                         1,    13,   25,  38,  53,  69,  89,  113};
+
+// Only the host encodes this one.
+struct NonLinear4 : LookedUp<NonLinear4> {
+  static DEVICE float level_of(int code) { return IQ4_LEVELS[code]; }
+};
+
+struct NormalFloat4 : LookedUp<NormalFloat4> {
+  static DEVICE float level_of(int code) { return NF4_LEVELS[code]; }
   static DEVICE u64 code(float weight, float low, float high) {
     const float top = top_of(low, high);
     if (top == 0) return 0;

@@ -1,10 +1,7 @@
-// Master weights to a packed matrix, and the hash of what is then stored.
+// Master weights to a packed matrix, for dtypes that are scaled ByRange. It includes the digest,
+// which is always run next, so that there is one program to compile.
 
-#include "common/portable.h"
-#include "formats/packed.h"
-#include "common/hash.h"
-
-constexpr int THREADS = 256;
+#include "formats/digest.hip"
 
 struct Range {
   float low, high;
@@ -14,8 +11,8 @@ struct Range {
 KERNEL(THREADS, 1)
 fit_groups(Packed matrix, View master, Range whole, int one_scale, Range* ranges) {
   begin_kernel();
-  const int group = global_thread() % matrix.groups;
-  const i64 row = global_thread() / matrix.groups;
+  const int group = global_thread() % matrix.scale_words;
+  const i64 row = global_thread() / matrix.scale_words;
   if (row >= matrix.tiles() * TILE_ROWS) return;
   const int first = group * GROUP;
   const int end = GROUP ? smaller(first + GROUP, matrix.columns) : matrix.columns;
@@ -63,50 +60,4 @@ KERNEL(THREADS, 1) encode(Packed matrix, View master, Range whole, const Range* 
   UNROLL for (int i = 0; i < RUN_WORDS; ++i) {
     matrix.cursor(row, quarter).word(index * RUN_WORDS + i) = run.words[i];
   }
-}
-
-// 64 bits of the unpadded stream, gathered in pieces that end with a word or a row.
-DEVICE u64 stream_word(const Packed& matrix, i64 index) {
-  const i64 row_bits = (i64)matrix.columns * BITS;
-  int row = index * 64 / row_bits;
-  u32 bit = index * 64 - row * row_bits;
-  u64 gathered = 0;
-  for (int filled = 0; filled < 64 && row < matrix.rows;) {
-    const u32 quarter = bit / (QUARTER * BITS);
-    const int word = quarter / QUARTERS * BITS + bit / 32 % BITS;
-    const int count = smaller<i64>(smaller<int>(32 - bit % 32, 64 - filled), row_bits - bit);
-    const u64 piece = matrix.cursor(row, quarter % QUARTERS).word(word) >> bit % 32;
-    gathered |= (piece & ((1ull << count) - 1)) << filled;
-    filled += count;
-    bit += count;
-    if (bit == row_bits) bit = 0, ++row;
-  }
-  return gathered;
-}
-
-DEVICE u32 bits_of(u8 scale) { return scale; }
-
-// Each block leaves three sums, of codes, scales and offsets, for the host to add up.
-KERNEL(THREADS, 1) digest(Packed matrix, int scale_rows, int scale_columns, u64* block_sums) {
-  __shared__ u64 sums[3][THREADS];
-  begin_kernel();
-  const i64 threads = (i64)gridDim.x * THREADS;
-  const i64 words = ceil_div((i64)matrix.rows * matrix.columns * BITS, 64);
-  u64 codes = 0, scales = 0, offsets = 0;
-  for (i64 i = global_thread(); i < words; i += threads) {
-    codes += hash_word(stream_word(matrix, i), i);
-  }
-  for (i64 i = global_thread(); i < (i64)scale_rows * scale_columns; i += threads) {
-    const i64 index = matrix.scale_index(i / scale_columns, i % scale_columns);
-    scales += hash_word(bits_of(matrix.scales[index]), i);
-    if (Format::OFFSET) offsets += hash_word(bits_of(matrix.offsets[index]), i);
-  }
-  sums[0][threadIdx.x] = codes;
-  sums[1][threadIdx.x] = scales;
-  sums[2][threadIdx.x] = offsets;
-  __syncthreads();
-  if (threadIdx.x >= 3) return;
-  u64 sum = 0;
-  for (int i = 0; i < THREADS; ++i) sum += sums[threadIdx.x][i];
-  block_sums[blockIdx.x * 3 + threadIdx.x] = sum;
 }

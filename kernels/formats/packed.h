@@ -1,5 +1,6 @@
-// A packed matrix in device memory. The host defines FORMAT, a type of elements.h, and GROUP, the
-// inputs that share a scale (0 for a whole row). dtypesweep/backends/gpu/layout.py is the twin.
+// A packed matrix in device memory. The host defines FORMAT, a type of elements.h; SCALING, one of
+// scalings.h; and GROUP, the inputs that share a scale (0 for a whole row).
+// dtypesweep/backends/gpu/layout.py is the twin.
 //
 // The matrix is cut into tiles of 8 rows, and along its inputs into K-tiles of 128. Padding holds
 // code 0. One K-tile of one tile is 32 slots of 32 codes, a slot for each thread of a warp:
@@ -21,13 +22,17 @@
 #include "formats/elements.h"
 
 typedef FORMAT Format;
+constexpr int BITS = Format::BITS;
+constexpr int TILE_ROWS = 8;
+
+#include "formats/scalings.h"
+
+typedef SCALING Scaling;
 
 constexpr int WARP = 32;
-constexpr int TILE_ROWS = 8;
 constexpr int QUARTERS = 4;
 constexpr int QUARTER = 32;
 constexpr int K_TILE = QUARTERS * QUARTER;
-constexpr int BITS = Format::BITS;
 constexpr int LOAD_WORDS = BITS % 4 == 0 ? 4 : BITS % 2 == 0 ? 2 : 1;
 
 // A run is the codes that a thread holds in registers at once.
@@ -53,37 +58,12 @@ struct Run {
   }
 };
 
-struct Affine {
-  float scale, offset;
-
-  DEVICE float operator()(float level) const {
-    if (Format::OFFSET) return level * scale + offset;
-    return Format::SCALED ? level * scale : level;
-  }
-
-  // Sums of levels can be scaled afterwards. They are counted from the level nearest to a weight
-  // of zero, lest they cancel; what remains of the offset then multiplies the sum of the inputs.
-  DEVICE float zero() const {
-    if (!Format::OFFSET) return 0.0f;
-    const float largest = (1 << (BITS <= NARROW_BITS ? BITS : 0)) - 1;
-    return fminf(fmaxf(rintf(-offset * fast_reciprocal(scale)), 0.0f), largest);
-  }
-
-  DEVICE float remainder() const { return fmaf(zero(), scale, offset); }
-
-  DEVICE float add_scaled(float total, float level_sum, float input_sum) const {
-    total = fmaf(level_sum, scale, total);
-    return Format::OFFSET ? fmaf(remainder(), input_sum, total) : total;
-  }
-};
-
 DEVICE u32 group_of(u32 column) { return GROUP ? column / (GROUP ? GROUP : 1u) : 0; }
 
 // One slot along a row. Offsets within a row fit in 32 bits, which keeps addressing cheap.
 struct RowCursor {
   u32* slot;
-  const Format::Scale* scales;
-  const float* offsets;
+  RowScales<Scaling::Word> scales;
 
   // `word` and `index` count the slot's words and runs along the whole row.
   DEVICE u32& word(u32 word) const {
@@ -100,24 +80,22 @@ struct RowCursor {
     return run;
   }
 
-  DEVICE Affine affine(u32 column) const {
-    if (!Format::SCALED) return {1.0f, 0.0f};
-    const u32 index = group_of(column) * TILE_ROWS;
-    return {Format::factor(scales[index]), Format::OFFSET ? offsets[index] : 0.0f};
-  }
+  DEVICE Affine affine(u32 column) const { return Scaling::affine(scales, group_of(column)); }
 };
 
 struct Packed {
   u32* codes;
-  Format::Scale* scales;  // [tile][group][row of the tile], as the offsets are
+  Scaling::Word* scales;  // [tile][word][row of the tile], as the offsets are
   float* offsets;
-  int rows, columns, k_tiles, groups;
+  int rows, columns, k_tiles, scale_words;
+  float tensor_scale;
 
   DEVICE int tiles() const { return ceil_div(rows, TILE_ROWS); }
   DEVICE u32* tile(u32 index) const { return codes + (u64)index * (u32)(k_tiles * BITS * WARP); }
 
-  DEVICE u64 scale_index(u32 row, u32 group) const {
-    return (u64)(row / TILE_ROWS) * (u32)(groups * TILE_ROWS) + group * TILE_ROWS + row % TILE_ROWS;
+  DEVICE u64 scale_index(u32 row, u32 word) const {
+    return (u64)(row / TILE_ROWS) * (u32)(scale_words * TILE_ROWS) + word * TILE_ROWS +
+           row % TILE_ROWS;
   }
 
   // Rows past the last tile are read from that tile, and their results dropped.
@@ -125,7 +103,7 @@ struct Packed {
     row = smaller<u32>(row, (tiles() - 1) * TILE_ROWS + row % TILE_ROWS);
     const u64 first = scale_index(row, 0);
     u32* slot = tile(row / TILE_ROWS) + (row % TILE_ROWS * QUARTERS + quarter) * LOAD_WORDS;
-    return {opaque(slot), opaque(scales + first), opaque(offsets + first)};
+    return {opaque(slot), {opaque(scales + first), opaque(offsets + first), tensor_scale}};
   }
 };
 

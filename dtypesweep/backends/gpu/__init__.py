@@ -1,1 +1,1 @@
-"""Everything that ROCm and CUDA share, and the one file that each has to itself."""
+"""One backend for every GPU, over a driver for each vendor."""

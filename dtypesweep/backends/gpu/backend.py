@@ -36,10 +36,11 @@ from dtypesweep.backends.operators import SCORE, Rotary, Scan, ScanSizes
 from dtypesweep.backends.shapes import Shape
 from dtypesweep.errors import InputError
 from dtypesweep.formats.codec import Encoded, Encoder, MatrixSource, clipped_extremes
-from dtypesweep.formats.digest import MatrixHash
+from dtypesweep.formats.digest import MatrixHash, hash_tensor_scale
 from dtypesweep.formats.storage import Storage
 
 _ELEMENTWISE = Program.of("elementwise")
+_GRAM_SIDE = 64
 _STREAM_BLOCK_BYTES = 16 << 10
 _MOST_FLUSH_BYTES = 512 << 20
 # Several words a thread, so that a small matrix goes round the same loops as a large one.
@@ -79,8 +80,8 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
                 f"{option('kernels', 'matrix')}: {device.target.name} has no matrix cores"
             )
         versions = driver.versions()
-        doubts = driver.warnings(), driver.graph_warning(versions)
-        self.identity = Identity(driver.vendor, describe(device), versions, *doubts, gpus)
+        warnings = driver.warnings(), driver.graph_warning(versions)
+        self.identity = Identity(driver.vendor, describe(device), versions, *warnings, gpus)
         self.flush_bytes = _flush_bytes(device)
         with ExitStack() as owned:
             self.runtime = Runtime(driver, device, lambda: self._masters.drop())
@@ -148,21 +149,23 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
         plan = Plan(Program.of("stream"), blocks.shape[0], 256)
         return lambda: self._launch(plan, buffer, 1, sink)
 
-    def _new_matrix(self, tiling: Tiling) -> DeviceMatrix:
+    def _new_matrix(self, tiling: Tiling, tensor_scale: float | None = None) -> DeviceMatrix:
         take = self.runtime.memory.take
-        return DeviceMatrix(tiling, tuple(take(size) if size else 0 for size in tiling.sizes))
+        return DeviceMatrix(
+            tiling, tuple(take(size) if size else 0 for size in tiling.sizes), tensor_scale
+        )
 
     def load(self, encoded: Encoded) -> DeviceMatrix:
         tiling, parts = tiled(encoded)
-        matrix = self._new_matrix(tiling)
+        matrix = self._new_matrix(tiling, encoded.tensor_scale)
         for address, part in zip(matrix.addresses, parts, strict=True):
             self.runtime.put(address, part)
         return matrix
 
     def pack(self, source: MatrixSource, storage: Storage) -> DeviceMatrix:
-        if storage.fit != "absmax":
+        if not storage.device_can_encode:
             return self.load(Encoder(source, storage).encode())
-        tiling, program = Tiling(storage, *source.shape), format_program("encode", storage)
+        tiling, program = Tiling(storage, *source.shape), plans.encode(storage)
         matrix = self._new_matrix(tiling)
         with self.scope():
             ranges = self.runtime.pointer(ctypes.sizeof(Range) * tiling.scale_count)
@@ -177,13 +180,19 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
     def hash_matrix(self, matrix: DeviceMatrix) -> MatrixHash:
         tiling = matrix.tiling
         blocks = min(ceil_div(tiling.sizes[0], _DIGEST_BLOCK_BYTES), 8 * self.device.processors)
-        plan = Plan(format_program("encode", tiling.storage), blocks, 256)
+        plan = Plan(plans.encode(tiling.storage), blocks, 256)
         with self.scope():
             sums = self.runtime.pointer(blocks * 3 * 8)
             scale_shape = tiling.storage.scale_shape(tiling.rows, tiling.columns)
             self._launch(plan, matrix, *scale_shape, sums, kernel="digest")
             codes, scales, offsets = self.runtime.get(sums.value, (blocks, 3), np.uint64).sum(0)
-        return int(codes), int(scales), int(offsets)
+        return int(codes), int(scales), int(offsets), *hash_tensor_scale(matrix.tensor_scale)
+
+    def gram(self, left: DeviceTensor, right: DeviceTensor, out: DeviceTensor) -> None:
+        blocks = math.prod(ceil_div(size, _GRAM_SIDE) for size in out.shape)
+        self._launch(
+            Plan(Program.of("gram"), blocks, 256), left, right, out, left.shape[0], *out.shape
+        )
 
     def embed(self, matrix: DeviceMatrix, ids: DeviceTensor, out: DeviceTensor) -> None:
         program, tokens = format_program("embed", matrix.tiling.storage), out.shape[0]

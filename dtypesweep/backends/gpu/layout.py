@@ -53,9 +53,9 @@ class Tiling:
         return ceil_div(self.columns, K_TILE)
 
     @property
-    def groups(self) -> int:
+    def scale_words(self) -> int:
         """Counts those of a padded row. One scale for the tensor is repeated for each row."""
-        return ceil_div(self.k_tiles * K_TILE, self.storage.group or self.k_tiles * K_TILE)
+        return self.storage.scale_shape(1, self.k_tiles * K_TILE)[1] or 1
 
     @property
     def run_codes(self) -> int:
@@ -69,7 +69,7 @@ class Tiling:
 
     @property
     def scale_count(self) -> int:
-        return self.tiles * TILE_ROWS * self.groups
+        return self.tiles * TILE_ROWS * self.scale_words
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -78,8 +78,8 @@ class Tiling:
         codes = self.tiles * TILE_ROWS * self.k_tiles * K_TILE * element.bits // 8
         return (
             codes,
-            self.scale_count * element.scale_bytes,
-            self.scale_count * 4 * element.has_offset,
+            self.scale_count * self.storage.word_bytes,
+            self.scale_count * 4 * self.storage.stores_offsets,
         )
 
 
@@ -87,6 +87,7 @@ class Tiling:
 class DeviceMatrix:
     tiling: Tiling
     addresses: tuple[int, ...]
+    tensor_scale: float | None = None
 
     @property
     def dtype(self) -> str:
@@ -116,7 +117,7 @@ def _tiled_codes(encoded: Encoded, tiling: Tiling) -> Array:
 def _tiled_scales(scales: Array | None, tiling: Tiling) -> Array:
     if scales is None:
         return np.empty(0)
-    padded = np.zeros((tiling.tiles * TILE_ROWS, tiling.groups), scales.dtype)
+    padded = np.zeros((tiling.tiles * TILE_ROWS, tiling.scale_words), scales.dtype)
     padded[: tiling.rows, : scales.shape[1]] = scales
     return padded.reshape(tiling.tiles, TILE_ROWS, -1).swapaxes(1, 2).copy()
 
@@ -135,7 +136,11 @@ class View(ctypes.Structure):
 
 
 class Packed(ctypes.Structure):
-    _fields_ = (("addresses", ctypes.c_void_p * 3), ("sizes", ctypes.c_int * 4))
+    _fields_ = (
+        ("addresses", ctypes.c_void_p * 3),
+        ("sizes", ctypes.c_int * 4),
+        ("tensor_scale", ctypes.c_float),
+    )
 
 
 class Epilogue(ctypes.Structure):
@@ -156,4 +161,5 @@ def view(tensor: DeviceTensor | None) -> View:
 
 def packed(matrix: DeviceMatrix) -> Packed:
     tiling = matrix.tiling
-    return Packed(matrix.addresses, (tiling.rows, tiling.columns, tiling.k_tiles, tiling.groups))
+    sizes = tiling.rows, tiling.columns, tiling.k_tiles, tiling.scale_words
+    return Packed(matrix.addresses, sizes, matrix.tensor_scale or 0)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from dtypesweep.backends.gpu.driver import Target
 from dtypesweep.backends.gpu.layout import K_TILE, WARP, Tiling, ceil_div
 from dtypesweep.backends.gpu.source import Program
+from dtypesweep.formats.scalings import BY_RANGE
 from dtypesweep.formats.storage import Storage
 
 BFLOAT16_BITS = 8
@@ -40,8 +41,15 @@ class LinearPlan(Plan):
 
 
 def format_program(file: str, storage: Storage, **definitions: int) -> Program:
-    device_type = storage.element.device_type
-    return Program.of(file, FORMAT=device_type, GROUP=storage.group or 0, **definitions)
+    element, scaling = storage.element.device_type, storage.scaling.device_type(storage.element)
+    return Program.of(
+        file, FORMAT=element, SCALING=scaling, GROUP=storage.group or 0, **definitions
+    )
+
+
+def encode(storage: Storage) -> Program:
+    """Only the digest is needed for a scaling that the host encodes."""
+    return format_program("encode" if storage.scaling == BY_RANGE else "digest", storage)
 
 
 def _vector(tiling: Tiling, tokens: int, target: Target, processors: int) -> LinearPlan:
@@ -73,8 +81,7 @@ def _weight_terms(storage: Storage) -> tuple[int, bool]:
     """Says how many bfloat16 terms a weight takes, and whether its scale is left for the sums."""
     element = storage.element
     level_terms = ceil_div(element.level_bits, BFLOAT16_BITS)
-    # No scale, or a power of two, adds no significant bits.
-    if element.scale_bytes < 4:
+    if not storage.scaling.adds_bits(element):
         return level_terms, False
     if level_terms == 1 and (storage.group or K_TILE) % K_TILE == 0:
         return 1, True
@@ -88,6 +95,7 @@ def _matrix(tiling: Tiling, tokens: int, target: Target, processors: int) -> Lin
     few = one_tile or tokens <= 2 * _FEW_TOKENS
     row_tiles = 2 if terms == 1 and not one_tile else 1
     block_tokens = _FEW_TOKENS if few else 64
+    # Only the narrowest codes, with no offsets to hold, leave registers for a second block.
     resident = (
         2 if few and tiling.storage.dtype.bits <= 4 and not tiling.storage.element.has_offset else 1
     )

@@ -16,7 +16,7 @@ from dtypesweep.backends.shapes import (
 )
 from dtypesweep.formats.storage import Storage
 
-_SINGLE_VARIANTS = "elementwise", "stream", "rmsnorm", "rotary", "score"
+_SINGLE_VARIANTS = "elementwise", "stream", "rmsnorm", "rotary", "score", "gram"
 # (states, shared decay) of the smoke block, Mamba and Mamba-2.
 _SCANS = (1, True), (16, False), (128, True)
 # (tokens, rows) that lead a device of this many processors to every variant of a linear kernel.
@@ -42,7 +42,7 @@ def programs_for(
     for shape in shapes:
         match shape:
             case EncodeShape(storage):
-                programs.append(plans.format_program("encode", storage))
+                programs.append(plans.encode(storage))
             case EmbedShape(storage):
                 programs.append(plans.format_program("embed", storage))
             case LinearShape():

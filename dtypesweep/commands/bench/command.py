@@ -1,8 +1,9 @@
 """Plans what to time, and times it."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dtypesweep.backends.base import Backend
@@ -16,6 +17,7 @@ from dtypesweep.formats.storage import Storage
 from dtypesweep.measure.settings import Settings
 from dtypesweep.measure.timing import Timer
 from dtypesweep.measure.workload import Workload
+from dtypesweep.rounding.calibrator import Calibrator
 from dtypesweep.spec.presets import seeded_matrix
 from dtypesweep.verify.verdict import Status
 
@@ -42,6 +44,7 @@ class BenchRow:
     gb_per_second: float | None = None
     bandwidth_share: float | None = None
     tflops: float | None = None
+    fallbacks: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True)
@@ -62,6 +65,7 @@ class BenchPlan:
     runs_per_dtype: int = 1
     files: Sequence[Path] = ()
     warnings: Sequence[str] = ()
+    fallbacks: Callable[[DType], dict[str, str]] = lambda dtype: {}
 
 
 def _within_limit(what: str, *sizes: int) -> None:
@@ -81,15 +85,22 @@ def model_plan(workload: Workload, dtypes: list[DType]) -> BenchPlan:
         model = recipe.model(dtype)
         return model.shapes(tokens.size) + model.shapes(len(tokens))
 
+    @functools.cache
+    def calibrator(backend: Backend) -> Calibrator:
+        return Calibrator(backend, workload.master, workload.calibration)
+
     return BenchPlan(
         workload.master.source,
         {**workload.settings, "op": "model", "windows": len(tokens)},
         dtypes,
         shapes,
-        lambda backend, dtype: model_runs(backend, recipe.model(dtype), tokens),
+        lambda backend, dtype: model_runs(
+            backend, calibrator(backend).round(recipe.model(dtype)), tokens
+        ),
         runs_per_dtype=2,
         files=workload.files,
         warnings=workload.warnings,
+        fallbacks=lambda dtype: recipe.model(dtype).fallbacks,
     )
 
 
@@ -98,10 +109,15 @@ def linear_plan(
 ) -> BenchPlan:
     if len(shape) != 2 or shape[1] > _MOST_COLUMNS:
         raise InputError(f"--shape for linear is OUTPUTSxINPUTS, with inputs up to {_MOST_COLUMNS}")
+    if fit == "gptq":
+        raise InputError("--fit gptq needs a model to calibrate, and does not change the speed")
     _within_limit("--shape", *shape)
     _within_limit("--tokens × --shape", max(tokens), max(shape))
     source = seeded_matrix(shape[0], shape[1], seed)
-    storages = {dtype: Storage.of(dtype, scale, fit) for dtype in dtypes}
+    storages = {dtype: Storage.of(dtype, scale, fit).for_columns(shape[1]) for dtype in dtypes}
+
+    def fallbacks(dtype: DType) -> dict[str, str]:
+        return {} if storages[dtype].dtype == dtype else {"matrix": storages[dtype].dtype.name}
 
     def shapes(dtype: DType) -> list[Shape]:
         linears = (LinearShape(storages[dtype], count, *source.shape) for count in tokens)
@@ -114,6 +130,7 @@ def linear_plan(
         shapes,
         lambda backend, dtype: linear_runs(backend, source, storages[dtype], tokens, seed),
         runs_per_dtype=len(tokens),
+        fallbacks=fallbacks,
     )
 
 
@@ -179,7 +196,8 @@ def bench(
                 backend.trim()
                 with backend.scope():
                     for run in plan.runs(backend, dtype):
-                        add(_timed(dtype, run, timer, bandwidth))
+                        row = _timed(dtype, run, timer, bandwidth)
+                        add(replace(row, fallbacks=plan.fallbacks(dtype)))
             except ROW_ERRORS as error:
                 add(_row(dtype, "error", describe_error(error)))
     return report

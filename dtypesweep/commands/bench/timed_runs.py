@@ -11,6 +11,7 @@ from dtypesweep.backends.base import Backend, Recording
 from dtypesweep.backends.operators import Scan, Tensor
 from dtypesweep.formats.codec import MatrixSource
 from dtypesweep.formats.storage import Storage
+from dtypesweep.formats.stored_matrix import StoredMatrix
 from dtypesweep.models.blocks.parts import LayerState
 from dtypesweep.models.language import LanguageModel, Pass, Piece, Schedule
 from dtypesweep.models.mounted import MountedWeights
@@ -52,11 +53,15 @@ def linear_runs(
     backend: Backend, source: MatrixSource, storage: Storage, token_counts: list[int], seed: int
 ) -> Iterator[TimedRun]:
     (rows, columns), size = source.shape, storage.nbytes(*source.shape)
-    matrices = [backend.pack(source, storage) for _ in range(_copies(backend, size))]
+    # What the host must encode, it encodes only once.
+    stored = StoredMatrix(source, storage)
+    if not storage.device_can_encode:
+        stored = StoredMatrix(source, storage, stored.encode())
+    matrices = [backend.mount(stored) for _ in range(_copies(backend, size))]
 
     def run(tokens: int) -> TimedRun:
         x, out = backend.upload(_normal(seed, "x", tokens, columns)), backend.empty(tokens, rows)
-        verifier = Verifier(backend, lambda _: (source, storage))
+        verifier = Verifier(backend, lambda _: stored)
         verifier.linear(x, matrices[0], out)
         used = matrices[: _copies(backend, size + 4 * tokens * (rows + columns))]
         recording = verifier.record(

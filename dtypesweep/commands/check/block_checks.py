@@ -23,24 +23,33 @@ _ARCHITECTURES = {
     "falcon_mamba": Architecture("falcon_mamba", 33, 66, rank=5, conv_bias=False),
     "mamba2": Architecture("mamba2", 33, 68, heads=4, groups=2, delta_limit=(0.1, 0.9)),
 }
+# For dtypes in blocks, which would all fall back in the others.
+_WIDE = Architecture("mamba", 256, 256, rank=32)
+
+
+def _architecture(case: Case) -> Architecture:
+    return _WIDE if "wide" in case.sizes else _ARCHITECTURES[case.sizes["family"]]
 
 
 def cases(dtype: DType, first: bool) -> Iterator[Case]:
     scale = Storage.of(dtype, "channel").scale
-    for family in list(_ARCHITECTURES)[: None if first else 1]:
+    wide = {"wide": True} if dtype.scaling.block > 1 else {}
+    for family in list(_ARCHITECTURES)[: None if first and not wide else 1]:
         for zero in True, False:
-            yield Case("block", {"family": family, "tokens": 5, "zero": zero}, dtype.name, scale)
+            sizes = {"family": family, "tokens": 5, "zero": zero, **wide}
+            yield Case("block", sizes, dtype.name, scale)
 
 
 def _shapes(case: Case) -> list[Shape]:
-    sizes = _ARCHITECTURES[case.sizes["family"]].layer_shapes()
+    sizes = _architecture(case).layer_shapes()
     matrices = [size for name, size in sizes.items() if is_swept(name)]
-    linears = [LinearShape(case.storage, case.sizes["tokens"], m[0], m[1]) for m in matrices]
+    tokens, storage = case.sizes["tokens"], case.storage
+    linears = [LinearShape(storage.for_columns(m[1]), tokens, m[0], m[1]) for m in matrices]
     return [EncodeShape(case.storage), *linears]
 
 
 def make_block(case: Case, random: Generator) -> Arrays:
-    architecture = _ARCHITECTURES[case.sizes["family"]]
+    architecture = _architecture(case)
     arrays = {"x": normal(random, case.sizes["tokens"], architecture.width)}
     for name, shape in architecture.layer_shapes().items():
         arrays[name] = normal(random, *shape) * (shape[-1] ** -0.5 if is_swept(name) else 0.5)
@@ -50,7 +59,7 @@ def make_block(case: Case, random: Generator) -> Arrays:
 
 
 def run_block(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output]:
-    backend, architecture, x = memory.backend, _ARCHITECTURES[case.sizes["family"]], arrays["x"]
+    backend, architecture, x = memory.backend, _architecture(case), arrays["x"]
     names = {name: layer_prefix(0) + name for name in architecture.layer_shapes()}
     tensors = {full: MasterTensor.of(full, arrays[name]) for name, full in names.items()}
     master = Master("block", "block", architecture, tensors)

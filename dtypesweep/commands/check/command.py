@@ -88,8 +88,10 @@ def _skip_failure(report: CheckReport) -> str | None:
     if report.backend in (None, "cpu") and report.skipped:
         return "--fail-on-skip, and no GPU was available"
     skipped = [row for row in report.results if row.status == "skip"]
-    # Nothing could make hipBLASLt run on NVIDIA, so that SKIP counts only if it is all there is.
-    curable = [row for row in skipped if row.op != "vendor" or not row.device.startswith("cuda")]
+    # Nothing could make hipBLASLt run outside ROCm, so that SKIP counts only if it is all there is.
+    curable = [
+        row for row in skipped if row.op != "vendor" or row.device.startswith(("rocm", "cpu"))
+    ]
     if curable or len(skipped) == len(report.results):
         return f"--fail-on-skip, and {len(curable or skipped)} check(s) were skipped"
     return None

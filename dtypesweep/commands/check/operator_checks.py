@@ -72,6 +72,7 @@ def cases() -> Iterator[Case]:
         "rotary", turn, (5, 3, 64, 64, 64, 0), (33, 2, 66, 16, 16, 7), (3, 2, 64, 16, 64, 1000003)
     )
     yield from _cases("score", "tokens vocabulary", (3, 31), (2, 65), (5, 1031))
+    yield from _cases("gram", "tokens rows columns", (1, 1, 1), (37, 65, 130), (2049, 31, 33))
     yield from _cases("graph", f"{turn} new_start", (5, 3, 64, 32, 64, 3, 41))
     yield from _cases("vendor", "tokens rows columns", (64, 48, 32))
 
@@ -194,6 +195,19 @@ def run_score(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output]
     return [Output(name, scores[name], values, 1e-9) for name, values in expected.items()]
 
 
+def make_gram(case: Case, random: Generator) -> Arrays:
+    tokens, rows, columns = case.take("tokens rows columns")
+    shapes = {"left": (tokens, rows), "right": (tokens, columns), "sum": (rows, columns)}
+    return {name: normal(random, *shape) for name, shape in shapes.items()}
+
+
+def run_gram(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output]:
+    expected = reference.linear(arrays["left"].T, arrays["right"].T, residual=arrays["sum"])
+    out = memory.state(arrays["sum"])
+    memory.backend.gram(memory.input(arrays["left"]), memory.input(arrays["right"]), out)
+    return [Output("out", memory.backend.read(out), expected)]
+
+
 def _scan_shapes(case: Case) -> list[Shape]:
     states, mamba2, length = case.take("states mamba2 length")
     return [ScanShape(states, bool(mamba2) or states == 1, length)]
@@ -205,4 +219,5 @@ OPS = {
     "scan": Op(make_scan, run_scan, _scan_shapes),
     "rotary": Op(make_rotary, run_rotary, lambda case: ["rotary"]),
     "score": Op(make_score, run_score, lambda case: ["score"]),
+    "gram": Op(make_gram, run_gram, lambda case: ["gram"]),
 }

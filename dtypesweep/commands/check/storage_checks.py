@@ -25,6 +25,7 @@ from dtypesweep.formats.digest import hash_matrix
 from dtypesweep.formats.elements import NARROW_BITS, Element
 from dtypesweep.formats.packing import pack
 from dtypesweep.formats.registry import DType
+from dtypesweep.formats.scalings import BY_RANGE, Scales
 from dtypesweep.formats.storage import Storage
 from dtypesweep.reference import operators as reference
 from dtypesweep.verify.expected import reference_decode
@@ -54,7 +55,12 @@ _LONG_COLUMNS = 32768, 16384
 _LONG_PRODUCTS = ("matrix", 17), ("portable", 1), ("portable", 9), ("matrix", 33)
 
 
-def _case(op: str, dtype: DType, scale: str, kernels: str | None = None, **sizes: object) -> Case:
+def _case(
+    op: str, dtype: DType, scale: str, kernels: str | None = None, **sizes: int | str
+) -> Case:
+    if isinstance(columns := sizes.get("columns"), int):
+        # Rows grow to whole blocks, or the dtype would fall back and go unchecked.
+        sizes["columns"] = columns + -columns % dtype.scaling.block
     return Case(op, sizes, dtype.name, Storage.of(dtype, scale).scale, kernels)
 
 
@@ -62,11 +68,10 @@ def cases(dtype: DType, first: bool) -> Iterator[Case]:
     """`first` adds the cases that would show nothing new for a second dtype."""
     codes = "all" if dtype.bits <= NARROW_BITS else "edges"
     yield _case("decode", dtype, _ODD_GROUP, codes=codes)
-    for scale in (
-        ("tensor", "channel", _ODD_GROUP) if dtype.element.scale_bytes == 4 else ("tensor",)
-    ):
+    takes_any_scale = Storage.of(dtype, "channel").scale == "channel"
+    for scale in ("tensor", "channel", _ODD_GROUP) if takes_any_scale else ("tensor",):
         yield _case("encode", dtype, scale, rows=67, columns=301)
-    for tokens in (33, PAST_A_GRID_SIDE)[: 1 + first]:
+    for tokens in (33, PAST_A_GRID_SIDE)[: 1 + (first and dtype.scaling.block == 1)]:
         yield _case("embed", dtype, _ODD_GROUP, tokens=tokens, rows=65, columns=37)
     for kernels, scale, tokens, rows, columns in _LINEAR_SHAPES:
         for style in "residual", "range":
@@ -75,7 +80,8 @@ def cases(dtype: DType, first: bool) -> Iterator[Case]:
     for kernels in "portable", "matrix":
         yield _case("linear", dtype, "channel", kernels, tokens=64, rows=48, columns=32, relu=True)
         shapes = [(tokens, 33, 63) for tokens in (*range(1, 10), 31, 32, 33)]
-        shapes += [(9, PAST_A_GRID_SIDE, 3), (PAST_A_GRID_SIDE, 3, 5)]
+        # With rows of whole blocks, these two would be too large.
+        shapes += [(9, PAST_A_GRID_SIDE, 3), (PAST_A_GRID_SIDE, 3, 5)] * (dtype.scaling.block == 1)
         for tokens, rows, columns in shapes if first else ():
             yield _case(
                 "linear", dtype, "channel", kernels, tokens=tokens, rows=rows, columns=columns
@@ -99,14 +105,16 @@ def _weights(random: Generator, rows: int, columns: int) -> Array:
 
 def _stored(encoded: Encoded) -> Arrays:
     parts = {"packed": encoded.packed, "scales": encoded.scales, "offsets": encoded.offsets}
+    if encoded.tensor_scale is not None:
+        parts["tensor_scale"] = np.array(encoded.tensor_scale, np.float32)
     return {"shape": np.array(encoded.shape)} | {k: v for k, v in parts.items() if v is not None}
 
 
 def _encoded(case: Case, arrays: Arrays) -> Encoded:
     shape = tuple(arrays["shape"].tolist())
-    encoded = Encoded(
-        case.storage, shape, arrays["packed"], *map(arrays.get, ("scales", "offsets"))
-    )
+    tensor_scale = arrays["tensor_scale"].item() if "tensor_scale" in arrays else None
+    parts = arrays["packed"], arrays.get("scales"), arrays.get("offsets")
+    encoded = Encoded(case.storage, shape, *parts, tensor_scale)
     if encoded.nbytes != case.storage.nbytes(*shape):
         raise ValueError("the weights do not have the size that their shape implies")
     return encoded
@@ -123,12 +131,33 @@ def _edge_codes(element: Element, random: Generator) -> Array:
     return element.codes(values, values, values)
 
 
+def _random_blocks(storage: Storage, random: Generator) -> Encoded:
+    """Any bits make a block, so long as its float16 or e4m3 values are finite."""
+    shape, scaling, element = (67, 768), storage.scaling, storage.element
+    codes = random.integers(0, 1 << element.bits, shape, np.uint8)
+    word_type, tensor_scale = (
+        scaling.word_type(element),
+        0.375 if scaling.has_tensor_scale else None,
+    )
+    words = np.zeros(storage.scale_shape(*shape), word_type)
+    for row in words:
+        finite = False
+        while not finite:
+            row[:] = np.frombuffer(random.bytes(row.nbytes), word_type)
+            with np.errstate(invalid="ignore"):
+                parts = scaling.affine(element, Scales(row[None], None, tensor_scale))
+            finite = all(part is None or np.isfinite(part).all() for part in parts)
+    return Encoded(storage, shape, pack(codes, element.bits), words, None, tensor_scale)
+
+
 def make_decode(case: Case, random: Generator) -> Arrays:
     storage, element = case.storage, case.storage.element
     if element.bits <= NARROW_BITS:
         codes = np.arange(1 << element.bits).astype(element.code_type)
     else:
         codes = _edge_codes(element, random)
+    if storage.scaling != BY_RANGE:
+        return _stored(_random_blocks(storage, random))
     # An odd width moves every code through every position in a word.
     shape = max(32, len(codes) // 257 + 1), 257
     scale_shape = storage.scale_shape(*shape)

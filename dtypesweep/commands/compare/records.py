@@ -7,9 +7,9 @@ from dtypesweep.commands.outcome import Outcome
 from dtypesweep.files import Json
 
 Change = Literal[
-    "same", "faster", "fixed", "new", "differs", "slower", "fails", "skipped", "missing"
+    "same", "similar", "faster", "fixed", "new", "differs", "slower", "fails", "skipped", "missing"
 ]
-_HARMLESS = "same", "faster", "fixed", "new"
+_HARMLESS = "same", "similar", "faster", "fixed", "new"
 
 
 @dataclass(kw_only=True)

@@ -10,6 +10,8 @@ from dtypesweep.files import Json
 TOLERANCE = 1e-4
 # A checksum adds up errors of one sign, such as matrix cores' truncation: √n times their norm.
 _CHECKSUM_BIAS = 1e-5
+# The share by which the format errors of two calibrated roundings may differ.
+_CALIBRATED_LOSS = 0.2
 
 
 def _has_usable_shape(row: Json) -> bool:
@@ -38,12 +40,27 @@ def _figures(row: Json) -> dict[str, float]:
     return {name: math.nan if value is None else value for name, value in numbers.items()}
 
 
-def _compare_rows(a: Json, b: Json) -> Comparison:
+def _compare_losses(row: Comparison, a: Json, b: Json) -> Comparison:
+    """Calibration sums in the backend's own order, so two machines round a few weights apart."""
+    first, second = (usable_number(side.get("format_error")) or math.nan for side in (a, b))
+    row.share_of_tolerance = abs(first - second) / max(first, second) / _CALIBRATED_LOSS
+    row.status = "similar" if row.share_of_tolerance <= 1 else "differs"
+    row.message = (
+        "gptq gave other weights, so outputs cannot be compared, and only the loss is: "
+        f"format_error {first:.3g} against {second:.3g}"
+    )
+    return row
+
+
+def _compare_rows(a: Json, b: Json, calibrated: bool) -> Comparison:
     row = Comparison(name=a["dtype"], dtype=a["dtype"], status="differs")
     for side, result in ("A", a), ("B", b):
         if result["status"] not in ("pass", "unverified"):
             row.message = f"status is {result['status']} in {side}"
             return row
+    calibrated &= a.get("scale") is not None and a.get("shape") == b.get("shape")
+    if calibrated and a.get("weights_digest") != b.get("weights_digest"):
+        return _compare_losses(row, a, b)
     for name in "shape", "weights_digest":
         if a.get(name) is None or a.get(name) != b.get(name):
             row.message = f"{name}: {a.get(name)} against {b.get(name)}"
@@ -72,7 +89,9 @@ def compare_sweeps(a: StoredReport, b: StoredReport) -> list[Comparison]:
 
     def compared(dtype: str) -> Comparison:
         if dtype in rows_a and dtype in rows_b:
-            return _compare_rows(rows_a[dtype], rows_b[dtype])
+            return _compare_rows(
+                rows_a[dtype], rows_b[dtype], a.content["settings"].get("fit") == "gptq"
+            )
         message = f"only in {'A' if dtype in rows_a else 'B'}"
         return Comparison(name=dtype, dtype=dtype, status="missing", message=message)
 

@@ -1,10 +1,12 @@
 """Runs a workload in each dtype, and decides among the rows."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import asdict, replace
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dtypesweep.arguments import option
-from dtypesweep.arrays import Array
 from dtypesweep.backends.base import Backend
 from dtypesweep.backends.select import BackendRequest
 from dtypesweep.commands.outcome import ROW_ERRORS, describe_error, running
@@ -15,62 +17,66 @@ from dtypesweep.commands.sweep.budget import (
     recommend,
 )
 from dtypesweep.commands.sweep.records import Report, Row
+from dtypesweep.commands.sweep.rows import file_row, measured, sized_row
 from dtypesweep.errors import InputError
 from dtypesweep.formats.registry import DType
 from dtypesweep.measure import metrics
-from dtypesweep.measure.evaluate import Evaluation, evaluator
+from dtypesweep.measure.evaluate import evaluator
 from dtypesweep.measure.workload import (
+    PathLike,
     Workload,
     WorkloadRequest,
 )
-from dtypesweep.models.stored import Recipe
+from dtypesweep.models.stored import StoredModel
+from dtypesweep.rounding.calibrator import Calibrator
+from dtypesweep.spec.master import Master
 from dtypesweep.verify.sample import MODES
 
-
-def sized_row(recipe: Recipe, dtype: DType) -> Row:
-    model = recipe.model(dtype)
-    return Row(
-        dtype=dtype.name,
-        bits=dtype.bits,
-        extended=dtype.extended,
-        scale=recipe.storage(dtype).scale,
-        weight_bytes=model.weight_bytes,
-        bits_per_weight=model.bits_per_weight,
-        model_bytes=model.model_bytes,
-    )
+if TYPE_CHECKING:
+    from dtypesweep.checkpoints.gguf.reader import GgufModel
 
 
-def _measured(
-    row: Row, workload: Workload, evaluation: Evaluation, master_scores: Array | None
-) -> Row:
-    figures = asdict(metrics.output_metrics(evaluation.scores))
-    if not workload.master.is_smoke:
-        figures |= asdict(metrics.language_metrics(evaluation.scores, master_scores))
-    row = replace(row, shape=workload.shape, weights_digest=evaluation.digest, **figures)
-    row.status, row.message, row.kernel_error = evaluation.outcome
-    row.verified = evaluation.verdict.coverage if evaluation.verdict else None
-    return row
+def read_files(paths: Iterable[PathLike], master: Master) -> dict[str, "GgufModel"]:
+    """Reads `--gguf`. A row is named after its file, or its whole path where two are alike."""
+    if not (named := [*dict.fromkeys(map(Path, paths))]):
+        return {}
+    from dtypesweep.checkpoints.gguf.reader import read_gguf, require_same_weights
+
+    names, files = Counter(path.name for path in named), {}
+    for path in named:
+        files[path.name if names[path.name] == 1 else str(path)] = file = read_gguf(path, master)
+        require_same_weights(file, master)
+    return files
 
 
 def _rows(
-    backend: Backend, workload: Workload, dtypes: list[DType], verify: str, report: Report
+    backend: Backend,
+    workload: Workload,
+    dtypes: list[DType],
+    files: Mapping[str, "GgufModel"],
+    verify: str,
+    report: Report,
 ) -> Iterable[Row]:
     recipe, runner = workload.recipe, evaluator(backend, workload, verify)
+    calibrator = Calibrator(backend, workload.master, workload.calibration)
+    subjects = [(sized_row(recipe, dtype), recipe.model(dtype)) for dtype in dtypes]
+    subjects += [
+        (file_row(k, file), StoredModel.unrounded(file.decoded)) for k, file in files.items()
+    ]
     master_error = master_scores = None
     try:
-        runner.expect(map(recipe.model, dtypes))
+        runner.expect(model for _, model in subjects)
         if (master_scores := runner.run_master()) is not None:
             report.master_perplexity = metrics.perplexity(master_scores)[0]
     except ROW_ERRORS as error:
         master_error = f"with the master weights: {describe_error(error)}"
-    for dtype in dtypes:
-        row = sized_row(recipe, dtype)
+    for row, model in subjects:
         if master_error:
             yield replace(row, status="error", message=master_error)
             continue
         try:
             backend.trim()
-            row = _measured(row, workload, runner.run(recipe.model(dtype)), master_scores)
+            row = measured(row, workload, runner.run(calibrator.round(model)), master_scores)
         except ROW_ERRORS as error:
             row = replace(row, status="error", message=describe_error(error))
         yield row
@@ -86,16 +92,26 @@ def _decide(report: Report, workload: Workload, budget: Budget) -> None:
         report.master_is_chance = True
     elif budget.limits and report.complete:
         report.recommended = recommend(report.results, budget, perplexity)
-        if report.recommended:
-            report.recommended_options = _options(workload.recipe, report.recommended)
+        for row in report.results:
+            if row.dtype == report.recommended:
+                report.recommended_options = _options(workload, row)
         for message in doubts(report.results, budget, report.recommended):
             report.warn(message)
 
 
-def _options(recipe: Recipe, dtype: str) -> list[str]:
+def _options(workload: Workload, row: Row) -> list[str]:
+    if row.file:
+        return ["--gguf", row.file]
+    recipe, dtype, calibration = workload.recipe, row.dtype, workload.calibration
     options = ["--dtype", dtype]
     if any(storage.scale for storage in recipe.model(dtype).storages.values()):
         options += ["--scale", recipe.scale, "--fit", recipe.fit]
+        if recipe.fit == "gptq":
+            options += (
+                ["--calibration", calibration.source]
+                if calibration.source
+                else ["--seed", str(calibration.seed)]
+            )
     for pattern, held in recipe.overrides:
         options += ["--set", f"{pattern}={held}"]
     return options
@@ -114,6 +130,7 @@ def check_budget(budget: Budget, request: WorkloadRequest, verify: str) -> None:
 def run_sweep(
     workload: Workload,
     dtypes: list[DType],
+    files: Mapping[str, "GgufModel"],
     backend_request: BackendRequest,
     verify: str,
     budget: Budget,
@@ -126,7 +143,7 @@ def run_sweep(
         budget=budget.limits,
     )
     with running(report, backend_request) as backend:
-        for row in _rows(backend, workload, dtypes, verify, report) if backend else ():
+        for row in _rows(backend, workload, dtypes, files, verify, report) if backend else ():
             report.results.append(row)
             if on_row:
                 on_row(row)

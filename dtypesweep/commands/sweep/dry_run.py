@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields
 
 from dtypesweep.commands.outcome import Outcome
-from dtypesweep.commands.sweep.command import sized_row
+from dtypesweep.commands.sweep.rows import sized_row
 from dtypesweep.formats.registry import DType
 from dtypesweep.measure.workload import recipe_settings
 from dtypesweep.models.stored import Recipe
@@ -18,6 +18,7 @@ class Size:
     weight_bytes: int
     bits_per_weight: float
     model_bytes: int
+    fallbacks: dict[str, str]
 
 
 @dataclass(kw_only=True)

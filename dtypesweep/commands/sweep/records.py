@@ -36,6 +36,11 @@ class Row:
     kl_interval: tuple[float, float] | None = None
     perplexity_interval: tuple[float, float] | None = None
     ppl_increase_interval: tuple[float, float] | None = None
+    # Each kind of tensor whose rows the dtype's blocks don't divide, and what it is stored in.
+    fallbacks: dict[str, str] = field(default_factory=dict)
+    # Only the row of a GGUF file has these.
+    file: str | None = None
+    file_bytes: int | None = None
 
 
 @dataclass(kw_only=True)

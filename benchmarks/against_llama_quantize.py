@@ -1,0 +1,84 @@
+"""Compares `dtypesweep quantize` with llama-quantize at its own sizes, as llama-perplexity judges.
+
+llama-quantize is given an importance matrix from the calibration text. Our file is no larger than
+its file, and calibrates on text that the model writes, unless --same-calibration is given.
+"""
+
+import argparse
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+WINDOW = "128"
+
+
+def run(*command: object) -> str:
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        sys.exit(f"{command[0]} failed:\n{done.stderr[-3000:]}")
+    return done.stdout + done.stderr
+
+
+def compare(options: argparse.Namespace, folder: Path) -> None:
+    def llama(tool: str, *arguments: object) -> str:
+        program = shutil.which(f"llama-{tool}", path=options.llama)
+        return run(program or sys.exit(f"llama-{tool} was not found: see --llama"), *arguments)
+
+    def ours(path: Path, *goal: object) -> float:
+        start, report = time.perf_counter(), folder / "report.json"
+        command = sys.executable, "-m", "dtypesweep", "quantize", "--model", options.model
+        run(*command, "--save", path, "--output", report, *goal)
+        if json.loads(report.read_text())["path"] is None:
+            sys.exit(f"{path.name} was not saved")
+        return time.perf_counter() - start
+
+    windows = "-c", WINDOW, "-b", WINDOW
+    scored = *windows, "--chunks", options.chunks, "--kl-divergence-base", folder / "logits"
+
+    def kl(path: Path) -> float:
+        output = llama("perplexity", "-m", path, *scored, "--kl-divergence")
+        return float(re.findall(r"Mean +KLD: +(\S+)", output)[0])
+
+    master, importance = folder / "float32.gguf", folder / "imatrix.gguf"
+    ours(master, "--dtype", "float32")
+    llama("perplexity", "-m", master, "-f", options.text, *scored)
+    calibrating = "-f", options.calibration, *windows, "--chunks", 128, "--process-output"
+    llama("imatrix", "-m", master, *calibrating, "-o", importance)
+    calibration = ("--calibration", options.calibration) if options.same_calibration else ()
+
+    print("| llama-quantize | Its bytes | Its KL | Our bytes | Our KL | Ratio | Our time |")
+    print("|---|---|---|---|---|---|---|")
+    for kind in options.types.split(","):
+        theirs, mixed = folder / f"{kind}.gguf", folder / f"ours-{kind}.gguf"
+        llama("quantize", "--imatrix", importance, master, theirs, kind)
+        seconds = ours(mixed, "--max-size", theirs.stat().st_size, *calibration)
+        their_kl, our_kl = kl(theirs), kl(mixed)
+        cells = [f"{theirs.stat().st_size:,}", f"{their_kl:.3g}", f"{mixed.stat().st_size:,}"]
+        cells += [f"{our_kl:.3g}", f"{our_kl / their_kl:.2f}×", f"{seconds:.0f} s"]
+        print(f"| {kind} | {' | '.join(cells)} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a checkpoint's path, or a hub id")
+    parser.add_argument("text", help="the text to judge on")
+    parser.add_argument("calibration", help="another text, for the importance matrix")
+    parser.add_argument("--types", default="Q4_K_M,Q3_K_M,Q2_K")
+    parser.add_argument("--chunks", default="32", help=f"windows of {WINDOW} tokens to judge on")
+    parser.add_argument("--same-calibration", action="store_true")
+    parser.add_argument("--llama", help="the folder of llama.cpp's programs, if not on PATH")
+    parser.add_argument("--keep", type=Path, help="a folder to leave the files in")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = options.keep or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        compare(options, folder)
+
+
+if __name__ == "__main__":
+    main()

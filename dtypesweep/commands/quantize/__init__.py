@@ -1,0 +1,1 @@
+"""`quantize`: from a budget or a dtype to a GGUF file, measured."""

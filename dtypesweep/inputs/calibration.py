@@ -1,0 +1,63 @@
+"""The text from which calibrated rounding learns what each matrix's inputs look like."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from dtypesweep.arrays import Array
+from dtypesweep.errors import InputError
+from dtypesweep.spec.architecture import Architecture
+
+WINDOW = 128
+_LEAST_TOKENS = 1 << 14
+_TOKENS_PER_INPUT = 8
+# A stretch of this many tokens that two texts share is no accident.
+_SHARED_TOKENS = 32
+
+
+def token_hash(tokens: Array) -> str:
+    return hashlib.sha256(tokens.astype("<i4").tobytes()).hexdigest()[:16]
+
+
+def windows_wanted(architecture: Architecture) -> int:
+    return max(_LEAST_TOKENS, _TOKENS_PER_INPUT * architecture.inner) // WINDOW
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Windows of token ids, or with none, the seed from which the model writes its own."""
+
+    tokens: Array | None
+    seed: int
+    # The path of the text.
+    source: str | None = None
+
+    @property
+    def identity(self) -> str:
+        return f"seed:{self.seed}" if self.tokens is None else f"text:{token_hash(self.tokens)}"
+
+
+def _shares_text(window: Array, scored: bytes) -> bool:
+    whole, size = window.tobytes(), _SHARED_TOKENS * window.itemsize
+    starts = range(0, max(len(whole) - size, 0) + 1, size)
+    return scored[:size] in whole or any(whole[start : start + size] in scored for start in starts)
+
+
+def choose_windows(
+    windows: Array, scored: Array | None, wanted: int, name: str, warn: Callable[[str], None]
+) -> Array:
+    """Picks evenly from a text, less what is also scored, which would flatter the result."""
+    picked: Array = windows[np.linspace(0, len(windows) - 1, min(wanted, len(windows))).astype(int)]
+    if scored is not None:
+        stream = scored.tobytes()
+        shared = np.array([_shares_text(window, stream) for window in picked])
+        if shared.all():
+            raise InputError(f"{name} is the text that is scored: calibrate on another")
+        if shared.any():
+            warn(f"{name}: {shared.sum()} window(s) are also in the scored text, and are left out")
+        picked = picked[~shared]
+    if 4 * picked.size < wanted * WINDOW:
+        warn(f"{name} gives {picked.size} tokens to calibrate on, and {wanted * WINDOW} do better")
+    return picked

@@ -1,0 +1,107 @@
+"""How `quantize` looks."""
+
+import math
+import shlex
+from dataclasses import dataclass
+
+from dtypesweep.commands.quantize.records import QuantizeReport
+from dtypesweep.commands.sweep.records import Row
+from dtypesweep.report.sweep_view import coverage_note, row_columns, row_line, weights_note
+from dtypesweep.report.view import (
+    Column,
+    Table,
+    View,
+    ending,
+    fallback_notes,
+    label,
+    problems,
+    size,
+    where,
+)
+from dtypesweep.spec.architecture import kind_of, layer_of
+
+
+@dataclass
+class _Share:
+    """The matrices of one kind that are in one dtype."""
+
+    kind: str
+    dtype: str
+    layers: list[int]
+    bytes: int = 0
+
+    @property
+    def layer_ranges(self) -> str:
+        starts = [layer for layer in self.layers if layer - 1 not in self.layers]
+        ends = [layer for layer in self.layers if layer + 1 not in self.layers]
+        return ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(starts, ends, strict=True))
+
+
+def _shares(report: QuantizeReport) -> list[_Share]:
+    shares: dict[tuple[str, str], _Share] = {}
+    for name, dtype in report.plan.items():
+        share = shares.setdefault((kind_of(name), dtype), _Share(kind_of(name), dtype, []))
+        share.layers += [layer] if (layer := layer_of(name)) is not None else []
+        share.bytes += report.plan_bytes[name]
+    kinds = [kind for kind, _ in shares]
+    return sorted(shares.values(), key=lambda share: kinds.index(share.kind))
+
+
+def _share_line(share: _Share) -> str:
+    layers = f" layers={share.layer_ranges}" if share.layers else ""
+    return f"{share.kind:<10} dtype={share.dtype} bytes={share.bytes}{layers}"
+
+
+def _verdict(report: QuantizeReport) -> list[str]:
+    if nearest := report.nearest_budget:
+        if "max_size" in nearest:
+            budget = f"--max-size {nearest['max_size']:.0f}"
+        else:
+            # Rounded up, so that the figure that is shown can be met.
+            step = 10.0 ** (math.floor(math.log10(nearest["max_kl"])) - 2)
+            budget = f"--max-kl {math.ceil(1.01 * nearest['max_kl'] / step) * step:.3g}"
+        return [
+            f"Not saved: no file is within that budget. The nearest that can be met is {budget}"
+        ]
+    if report.path is None or report.file_bytes is None:
+        return ["Not saved."] if report.backend else []
+    return [
+        f"Saved {report.path}: {report.file_bytes:,} bytes, KL {report.results[0].kl:.3g}",
+        f"Run it with: {shlex.join(report.run_command or [])}",
+    ]
+
+
+def quantize_title(report: QuantizeReport) -> str:
+    settings = report.settings
+    kind = "sampled " if str(settings["text"]).startswith("seed:") else ""
+    scored = f"scored on {settings['windows']} × {settings['seq_len']} {kind}tokens"
+    return (
+        f"{report.source}, fit {settings['fit']}, calibration {settings['calibration']}, {scored}"
+    )
+
+
+def quantize_view(report: QuantizeReport) -> View:
+    shares, rows = _shares(report), report.results
+    columns: list[Column[_Share]] = [
+        label("matrix", "kind"),
+        label("dtype", "dtype"),
+        Column("size", lambda share: size(share.bytes)),
+        label("layers", "layer_ranges"),
+    ]
+    title = f"{quantize_title(report)}, on {where(report)}" if rows else ""
+    facts = weights_note(report) + coverage_note(report, rows) if rows else []
+    facts += (
+        [f"Master perplexity: {report.master_perplexity:.6g}"] if report.master_perplexity else []
+    )
+    last = _verdict(report) + ending(report)
+    doubts = fallback_notes((row.dtype, row.fallbacks) for row in rows) + problems(report, "dtype")
+    return View(
+        "quantize",
+        report,
+        Row,
+        [Table.of(columns, shares), Table.of(row_columns(report), rows, "The file, read back:")],
+        [*map(_share_line, shares), *map(row_line, rows)],
+        heading=title,
+        notes=doubts + facts + last,
+        closing=[*filter(None, [title]), *facts, *last],
+    )
