@@ -5,7 +5,7 @@ import pytest
 
 from dtypesweep.backends.gpu.driver import driver_class
 from dtypesweep.errors import BackendUnavailable
-from tests.helpers import CURRENT_CLANG, Finished
+from tests.helpers import CURRENT_CLANG, LLAMA_CPP, Finished
 from tests.hipsim.launcher import NO_TOOLCHAIN, find_toolchain
 
 
@@ -28,6 +28,7 @@ def _installed(*modules):
 NEEDS = {
     "toolchain": (find_toolchain, NO_TOOLCHAIN),
     "current_llvm": (CURRENT_CLANG.exists, "run scripts/get-current-llvm"),
+    "llama_cpp": (LLAMA_CPP.exists, "run scripts/get-llama"),
     "transformers": (lambda: _installed("torch", "transformers"), "install torch and transformers"),
     "nvrtc": (lambda: _installed("cuda"), "install the `cuda` extra"),
     "gpu": (real_gpu, "there is no GPU"),
@@ -51,6 +52,15 @@ def pytest_runtest_setup(item):
 def backend(request):
     """The CPU, and this machine's GPU."""
     return "cpu" if request.param == "cpu" else real_gpu()
+
+
+@pytest.fixture
+def brief_calibration(monkeypatch):
+    """Calibrates on 16 windows, and scores a sample of 2, where the product takes 128 and 32."""
+    monkeypatch.setattr("dtypesweep.inputs.calibration._LEAST_TOKENS", 2048)
+    monkeypatch.setattr("dtypesweep.inputs.calibration._TOKENS_PER_INPUT", 0)
+    monkeypatch.setattr("dtypesweep.rounding.damage._PROBE_WINDOWS", 2)
+    monkeypatch.setattr("dtypesweep.commands.quantize.command._SCORED_SAMPLE_TOKENS", 256)
 
 
 @pytest.fixture

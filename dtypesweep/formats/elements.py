@@ -316,7 +316,8 @@ class NonLinear4(Element):
         np.minimum(np.maximum(scaled, -128, out=scaled), 127, out=scaled)
         scaled += 128
         scaled *= 2
-        return _IQ4_CODES.take(scaled.astype(np.intp), mode="wrap")
+        codes: Array = _IQ4_CODES.take(scaled.astype(np.intp), mode="wrap")
+        return codes
 
     def levels(self, codes: Array) -> Array:
         return _IQ4_LEVELS.take(codes, mode="wrap")

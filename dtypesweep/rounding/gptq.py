@@ -28,6 +28,21 @@ _SPANS = 256, 16, 1
 _WEIGHTS_AT_ONCE = 1 << 25
 
 
+def _factor(hessian: Array) -> Array:
+    """Gives the lower triangular R with H = Rᵀ R: Cholesky's factor, from the last column back.
+
+    NumPy's own is in float64, and would take most of a large model's time, so it does only spans.
+    """
+    factor = np.zeros_like(hessian)
+    for span in reversed(spans(len(hessian), _SPANS[0])):
+        later, up_to = factor[span.stop :], slice(0, span.stop)
+        left = hessian[span, up_to] - later[:, span].T @ later[:, up_to]
+        upper = np.linalg.cholesky(left[:, span][::-1, ::-1])[::-1, ::-1]
+        factor[span, up_to] = np.linalg.inv(upper) @ left
+        factor[span, span] = upper.T
+    return factor
+
+
 @dataclass(frozen=True)
 class Curvature:
     """What the inputs of one matrix say about rounding it."""
@@ -46,18 +61,19 @@ class Curvature:
     def of(cls, hessian: Array) -> "Curvature":
         diagonal = hessian.diagonal()
         mean = np.float32(diagonal.mean(dtype=np.float64) or 1)
-        plain_cost, order = (
-            diagonal / mean + np.float32(_DAMPING),
-            np.argsort(-diagonal, kind="stable"),
-        )
-        damped = hessian.take(order, 0).take(order, 1) / mean
+        plain_cost = diagonal / mean + np.float32(_DAMPING)
+        order, damped = np.argsort(-diagonal, kind="stable"), np.empty_like(hessian)
+
+        def reorder(rows: slice) -> None:
+            damped[rows] = hessian[order[rows]].take(order, 1) / mean
+
+        thread_map(reorder, row_blocks(*hessian.shape))
         np.fill_diagonal(damped, plain_cost[order])
-        # Cholesky's factor is lower triangular, so that of the reversed matrix is U reversed.
-        upper = np.linalg.cholesky(damped[::-1, ::-1])[::-1, ::-1]
-        pivots, compensated_cost = upper.diagonal(), np.empty_like(plain_cost)
-        compensated_cost[order] = pivots**2
-        feedback = np.ascontiguousarray(upper.T) / pivots[:, None]
-        return cls(order, feedback, damped / plain_cost[order, None], plain_cost, compensated_cost)
+        factor, compensated_cost = _factor(damped), np.empty_like(plain_cost)
+        compensated_cost[order] = (pivots := factor.diagonal().copy()) ** 2
+        factor /= pivots[:, None]
+        damped /= plain_cost[order, None]
+        return cls(order, factor, damped, plain_cost, compensated_cost)
 
     @property
     def importance(self) -> Array:
@@ -84,8 +100,9 @@ class _Rounder:
 
         def round_span(span: slice, width: int, *narrower: int) -> None:
             for part in spans(span.stop, width, span.start):
-                done = slice(span.start, part.start)
-                targets[part] += feedback[part, done] @ moved[done]
+                if part.start > span.start:
+                    done = slice(span.start, part.start)
+                    targets[part] += feedback[part, done] @ moved[done]
                 if narrower:
                     round_span(part, *narrower)
                 else:
@@ -115,7 +132,12 @@ def _compensated_codes(
     )
     assert scales is not None
     limit = storage.scaling.limit(element)
-    by_column = np.clip(weights.T.take(order, 0), -limit, limit)
+    by_column = np.empty(weights.shape[::-1], np.float32)
+
+    def transpose(rows: slice) -> None:
+        by_column[:, rows] = np.clip(weights[rows], -limit, limit).take(order, 1).T
+
+    thread_map(transpose, row_blocks(*weights.shape))
     rounder = _Rounder(
         element, scales, offsets, order // storage.group_width(len(order)), by_column
     )
@@ -124,7 +146,7 @@ def _compensated_codes(
         for _ in range(_REFINEMENTS):
             targets = rounder.values + curvature.coupling @ (by_column - rounder.values)
             rounder.round_all(targets, curvature.coupling)
-    blocks = row_blocks(*by_column.shape)
+    blocks = row_blocks(len(by_column), len(weights))
     codes = np.vstack(thread_map(lambda block: element.nearest(rounder.levels[block]), blocks))
     return codes.take(np.argsort(order), 0).T
 

@@ -5,12 +5,12 @@ import pytest
 from tests.helpers import WITHOUT_MATRIX_CORES, command
 from tests.hipsim.launcher import find_toolchain
 
-ONE_OF_EACH_KIND = "float16,fp8e4m3,nf4,int3,uint4,binary"
+ONE_OF_EACH_KIND = "float16,fp8e4m3,nf4,int3,uint4,binary,q4_k"
 EVERY_DTYPE_ON = "gfx942", "gfx1100"
 TARGETS = "gfx906", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1151", "gfx1201"
 KERNELS = {"embed", "encode", "fit_groups", "digest", "linear_vector", "linear_tiled", "rmsnorm"}
 KERNELS |= {"conv", "scan", "rotary", "score", "stream", "copy_view", "sum_parts", "apply_gate"}
-KERNELS |= {"zero_view"}
+KERNELS |= {"zero_view", "gram"}
 
 
 def compiled(arch, dtypes, **env):
@@ -23,8 +23,10 @@ def compiled(arch, dtypes, **env):
 @pytest.mark.toolchain
 @pytest.mark.parametrize("arch", TARGETS)
 def test_hiprtc_compiles_every_kernel_without_spills(request, arch):
-    usual = "all,mxfp4" if arch in EVERY_DTYPE_ON else ONE_OF_EACH_KIND
-    rows = compiled(arch, "all,extended" if request.config.getoption("everything") else usual)
+    usual = "all,mxfp4,q2_k,q3_k,q5_1,iq4_xs,nvfp4" if arch in EVERY_DTYPE_ON else ONE_OF_EACH_KIND
+    rows = compiled(
+        arch, "all,extended,gguf,nvfp4" if request.config.getoption("everything") else usual
+    )
     matrix = set() if arch in WITHOUT_MATRIX_CORES else {"linear_matrix", "split_inputs"}
     assert {row["kernel"] for row in rows} == KERNELS | matrix
     assert all(row["registers"] > 0 for row in rows)

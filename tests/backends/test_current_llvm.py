@@ -15,7 +15,7 @@ from tests.hipsim.launcher import find_toolchain
 
 pytestmark = [pytest.mark.toolchain, pytest.mark.current_llvm]
 
-ONE_OF_EACH_KIND = "float16,bfloat16,fp8e4m3,mxfp4,nf4,int3,uint4,ternary,binary"
+ONE_OF_EACH_KIND = "float16,bfloat16,fp8e4m3,mxfp4,nf4,int3,uint4,ternary,binary,q4_k"
 IN_EVERY_RUN = "gfx950", "gfx942", "gfx1201"
 OTHERS = "gfx908", "gfx1102", "gfx1150", "gfx1200"
 PRINT_HEADER = """if True:

@@ -7,6 +7,7 @@ from dtypesweep import decode, encode, sweep
 from dtypesweep.backends.operators import Scan
 from dtypesweep.backends.select import open_named
 from dtypesweep.formats.storage import Storage
+from dtypesweep.formats.stored_matrix import StoredMatrix
 from dtypesweep.reference import operators as reference
 from dtypesweep.spec.presets import seeded_matrix
 from dtypesweep.verify.operators import Verifier
@@ -64,7 +65,7 @@ def test_a_matrix_of_more_than_2_to_the_31_weights(roomy):
     source, storage = seeded_matrix(2**19 + 9, 4096, 0), Storage.of("int8", "group:128")
     matrix = roomy.pack(source, storage)
     for kernels in roomy.kernel_sets:
-        verifier = Verifier(roomy.with_kernels(kernels), lambda _: (source, storage))
+        verifier = Verifier(roomy.with_kernels(kernels), lambda _: StoredMatrix(source, storage))
         for tokens in 1, 33:
             x = roomy.upload(np.random.default_rng(0).standard_normal((tokens, 4096), np.float32))
             verifier.linear(x, matrix, roomy.empty(tokens, source.shape[0]))

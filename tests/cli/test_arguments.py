@@ -24,6 +24,9 @@ SCORED = f"--model|{MAMBA}|--text|{TEXT}"
         (f"--text|{TEXT}", "--text"),
         ("--max-tokens|5", "--max-tokens"),
         ("--max-kl|0.1", "--text"),
+        (f"--model|{MAMBA}|--calibration|{TEXT}", "only with --fit gptq"),
+        ("bench|--op|linear|--fit|gptq", "needs a model"),
+        (f"--gguf|{TEXT}", "no language model"),
         ("--revision|main", "--revision"),
         ("--model|mamba-13m", "mamba-130m"),
         ("--model|mamba-130m|--d-model|8", "--d-model"),
@@ -89,5 +92,5 @@ def test_a_repeated_option_warns_and_the_last_wins(cli, command, option, values,
 
 def test_version_and_help(cli):
     assert cli("--version").out.startswith("dtypesweep 0.")
-    commands = "list doctor check compile bench sensitivity compare"
+    commands = "list doctor check compile bench sensitivity quantize compare"
     assert all(f"  {name} " in cli("-h").out for name in commands.split())

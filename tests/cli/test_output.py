@@ -181,7 +181,7 @@ def test_a_real_signal_or_closed_pipe_prints_no_traceback(stop):
     ("arguments", "absent"),
     [
         ("--help", "rocm hip cuda numpy rich"),
-        ("--format=plain", "rich tokenizers safetensors huggingface_hub matplotlib"),
+        ("--format=plain", "gguf rich tokenizers safetensors huggingface_hub matplotlib"),
     ],
 )
 def test_heavy_imports_are_lazy(arguments, absent):

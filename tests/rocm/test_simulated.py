@@ -13,9 +13,9 @@ pytestmark = pytest.mark.toolchain
 
 # One dtype of each family on each target, and other members on the next.
 DTYPES = {
-    "gfx942": "int4,float16,fp8e4m3,nf4,uint64,binary",
-    "gfx1100": "uint3,complex128,mxfp4,nf4,ternary,binary",
-    "gfx1201": "uint4,bfloat16,fp6,nf4,int32,binary",
+    "gfx942": "int4,float16,fp8e4m3,nf4,uint64,binary,q4_k",
+    "gfx1100": "uint3,complex128,mxfp4,nf4,ternary,binary,iq4_xs",
+    "gfx1201": "uint4,bfloat16,fp6,nf4,int32,binary,nvfp4",
 }
 
 
@@ -26,7 +26,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def dtypes(request, arch):
-    return "all,extended" if request.config.getoption("everything") else DTYPES[arch]
+    return "all,extended,gguf,nvfp4" if request.config.getoption("everything") else DTYPES[arch]
 
 
 def test_check(arch, dtypes, tmp_path):
@@ -50,8 +50,16 @@ def test_check(arch, dtypes, tmp_path):
 
 
 def test_every_code_of_every_dtype_decodes():
-    rows = on_rocm("gfx942", "check", "--op", "decode", "--iterations", 1)["results"]
-    assert [row["status"] for row in rows] == ["pass"] * 40
+    options = "--op", "decode", "--dtype", "all,extended,gguf,nvfp4", "--iterations", 1
+    rows = on_rocm("gfx942", "check", *options)["results"]
+    assert [row["status"] for row in rows] == ["pass"] * 53
+
+
+def test_a_calibrated_sweep():
+    (row,) = on_rocm("gfx942", "--dtype", "q4_1", "--d-model", 32, "--fit", "gptq")["results"]
+    (host,) = sweep("q4_1", d_model=32, fit="gptq", backend="cpu").results
+    assert (row["status"], row["fallbacks"]) == ("pass", {})
+    assert row["format_error"] == pytest.approx(host.format_error, rel=0.2)
 
 
 def test_smoke_sweep(arch, dtypes, tmp_path, cli):

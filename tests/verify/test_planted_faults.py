@@ -8,8 +8,8 @@ import pytest
 from dtypesweep import sweep
 from dtypesweep.backends.cpu import CpuBackend
 from dtypesweep.backends.operators import Scan
+from dtypesweep.formats import codec
 from dtypesweep.formats.codec import ArraySource
-from dtypesweep.formats.elements import Element
 from dtypesweep.models.blocks import mamba, mamba2
 from dtypesweep.spec import presets
 from dtypesweep.spec.architecture import Architecture
@@ -25,8 +25,8 @@ def sampled(monkeypatch):
 
 
 def test_a_decoder_that_halves_every_weight(cli, monkeypatch, sampled):
-    values = Element.values
-    monkeypatch.setattr(Element, "values", lambda *arguments: values(*arguments) / 2)
+    values = codec._values
+    monkeypatch.setattr(codec, "_values", lambda *arguments: values(*arguments) / 2)
     for model in "smoke", MAMBA:
         rows = sweep("all,extended", model=model, seq_len=4, backend="cpu").results
         assert {row.status for row in rows} == {"fail"}

@@ -1,0 +1,254 @@
+import json
+import os
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+
+from dtypesweep import quantize, sweep
+from dtypesweep.backends.cpu import CpuBackend
+from dtypesweep.commands.quantize import job
+from dtypesweep.spec import presets
+from dtypesweep.spec.architecture import Architecture
+from tests.helpers import (
+    CHECKPOINTS,
+    DATA,
+    MAMBA,
+    QUICK,
+    TEXT,
+    copy_checkpoint,
+    edit_json,
+    edit_tensors,
+)
+
+pytestmark = pytest.mark.usefixtures("brief_calibration")
+
+MAMBA2 = CHECKPOINTS["mamba2"]
+SCORED = {"text": TEXT, "max_tokens": 512, "backend": "cpu"}
+
+
+@pytest.fixture
+def save(tmp_path):
+    (tmp_path / "out").mkdir()
+    return tmp_path / "out" / "modèl [1].gguf"
+
+
+def test_a_size_is_met_with_a_mix_that_beats_one_dtype(backend, save):
+    options = SCORED | {"backend": backend}
+    uniform = quantize(MAMBA, save, dtype="q4_0", **options)
+    mixed = quantize(MAMBA, save, max_size=uniform.file_bytes, **options)
+    assert (mixed.ok, mixed.path, os.listdir(save.parent)) == (True, str(save), [save.name])
+    assert 0.97 * uniform.file_bytes < mixed.file_bytes == save.stat().st_size <= uniform.file_bytes
+    assert mixed.results[0].kl < 0.8 * uniform.results[0].kl
+    stored = [tensor.tensor_type.name.lower() for tensor in gguf.GGUFReader(save).tensors]
+    assert [name for name in stored if name != "f32"] == [
+        name.replace("float", "f") for name in mixed.plan.values() if name != "float32"
+    ]
+    (row,) = sweep(model=MAMBA, gguf=save, **options).results
+    assert (row.dtype, row.kl, row.file_bytes) == (save.name, mixed.results[0].kl, mixed.file_bytes)
+
+
+def test_a_kl_is_met_and_a_looser_one_gives_a_smaller_file(save):
+    tight, loose = (quantize(MAMBA2, save, max_kl=kl, **SCORED) for kl in (0.001, 0.005))
+    assert 0.0005 < tight.results[0].kl <= 0.001 < loose.results[0].kl <= 0.005
+    assert loose.file_bytes < tight.file_bytes
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+@pytest.mark.parametrize("dtype", ["float32", "bf16", "q4_1"])
+def test_the_file_computes_what_the_sweep_does(save, name, dtype):
+    options = SCORED | {"max_tokens": 64, "dtype": dtype}
+    (row,) = quantize(CHECKPOINTS[name], save, fit="absmax", **options).results
+    (swept,) = sweep(model=CHECKPOINTS[name], **options).results
+    assert (row.status, row.model_bytes, row.fallbacks) == (
+        "pass",
+        swept.model_bytes,
+        swept.fallbacks,
+    )
+    assert (row.perplexity, row.kl) == pytest.approx(
+        (swept.perplexity, swept.kl), rel=1e-3, abs=1e-7
+    )
+
+
+def test_the_command_shows_progress_the_mix_and_how_to_run_it(cli, save, tmp_path):
+    options = "--model", MAMBA2, "--save", save, "--max-size", "110kB", "--backend", "cpu"
+    run = cli("quantize", *options, "--set", "layers.1=q8_0", "--plot", tmp_path / "mix.svg")
+    assert run.code == 0, run.err
+    assert "in_proj    dtype=q8_0" in run.out
+    assert "scored on 2 × 128 sampled tokens" in run.out
+    assert run.out.endswith(f"Run it with: llama-completion -m '{save}' -p 'It was' -n 64\n")
+    assert run.err.splitlines()[:2] == ["Sampling text to score…", "Sampling text to calibrate on…"]
+    assert "<svg" in (tmp_path / "mix.svg").read_text()
+
+
+@pytest.mark.parametrize("style", ["json", "table", "csv", "markdown"])
+def test_every_format(cli, save, style):
+    options = "--dtype", "q4_k", "--fit", "mse", "--format", style
+    run = cli("quantize", "--model", MAMBA2, "--save", save, *QUICK, *options)
+    assert (run.code, "q5_0" in run.out) == (0, True)
+    if style == "json":
+        assert (run.json["path"], run.json["file_bytes"]) == (str(save), save.stat().st_size)
+        assert run.json["plan"]["backbone.embeddings.weight"] == "q5_0"
+
+
+@pytest.mark.parametrize(("option", "limit"), [("--max-size", "1kB"), ("--max-kl", 0)])
+def test_a_budget_that_cannot_be_met_names_one_that_can(cli, save, option, limit):
+    save.write_text("earlier")
+    command = "quantize", "--model", MAMBA2, "--save", save, *QUICK, "--set", "in_proj=q8_0", option
+    run = cli(*command, limit)
+    assert (run.code, save.read_text(), os.listdir(save.parent)) == (1, "earlier", [save.name])
+    assert cli(*command, run.out.split()[-1]).code == 0
+
+
+def test_a_preset_has_no_vocabulary(monkeypatch, save):
+    monkeypatch.setitem(presets.PRESETS, "tiny", Architecture("mamba", 32, 64, 2, 64, rank=2))
+    report = quantize("tiny", save, max_size="40kB", backend="cpu")
+    assert (report.ok, report.run_command[0]) == (True, "llama-bench")
+    assert gguf.GGUFReader(save).get_field("tokenizer.ggml.model").contents() == "none"
+
+
+@pytest.fixture
+def refused(cli, save, monkeypatch):
+    """Asserts that the command is refused before any backend is opened, and saves nothing."""
+    monkeypatch.setattr(CpuBackend, "__init__", None)
+
+    def check(words, *arguments, model=MAMBA2):
+        cli(
+            "quantize", "--model", model, "--save", save, "--backend", "cpu", *arguments
+        ).assert_refused(words)
+        assert os.listdir(save.parent) == []
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ((), "takes one of --max-size, --max-kl, --dtype"),
+        (("--dtype", "q4_0", "--max-kl", 1), "takes one of"),
+        (("--dtype", "int4"), "GGUF cannot hold int4"),
+        (("--max-kl", 1, "--set", "in_proj=nvfp4"), "GGUF cannot hold nvfp4"),
+        (("--max-kl", -1), "--max-kl"),
+        (("--max-size", "big"), "--max-size"),
+        (("--max-kl", 1, "--text", TEXT, "--calibration", TEXT), "the text that is scored"),
+        (("--dtype", "q4_0", "--fit", "mse", "--calibration", TEXT), "needs --fit gptq"),
+    ],
+)
+def test_bad_arguments(refused, arguments, words):
+    refused(words, *arguments)
+
+
+def test_models_that_gguf_cannot_hold(refused, tmp_path):
+    refused("no language model", "--max-kl", 1, model="smoke")
+    refused("dt_limit", "--max-kl", 1, model=DATA / "inputs" / "fla-dt-limit")
+    refused("norm_before_gate", "--max-kl", 1, model=DATA / "inputs" / "fla-norm-before-gate")
+    falcon = copy_checkpoint("falcon-mamba", tmp_path / "falcon")
+    edit_json(falcon / "config.json", mixer_rms_eps=0.01)
+    refused("mixer_rms_eps", "--max-kl", 1, model=falcon)
+    folder = copy_checkpoint("mamba", tmp_path / "m")
+    edit_json(folder / "tokenizer.json", normalizer={"type": "Lowercase"})
+    refused("Lowercase", "--max-kl", 1, model=folder)
+    edit_json(folder / "tokenizer.json", normalizer=None, pre_tokenizer={"type": "Whitespace"})
+    refused("only byte-level BPE", "--max-kl", 1, model=folder)
+    (folder / "tokenizer.json").unlink()
+    refused("--tokenizer", "--max-kl", 1, model=folder)
+
+
+def test_no_room_on_the_disk(refused, monkeypatch):
+    usage = shutil.disk_usage(".")._replace(free=100_000)
+    monkeypatch.setattr(job.shutil, "disk_usage", lambda folder: usage)
+    refused("no room for", "--dtype", "float32")
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json", "tokenizer_config.json"])
+def test_no_input_is_replaced(cli, tmp_path, name):
+    folder = copy_checkpoint("mamba", tmp_path / "m")
+    (folder / "tokenizer_config.json").write_text("{}")
+    before = (folder / name).read_bytes()
+    cli("quantize", "--model", folder, "--save", folder / name, "--max-kl", 1).assert_refused(
+        "overwrite"
+    )
+    assert (folder / name).read_bytes() == before
+
+
+@pytest.mark.parametrize(("fault", "code"), [(KeyboardInterrupt, 130), (None, 1)])
+def test_a_file_that_was_not_seen_to_pass_never_appears(cli, monkeypatch, save, fault, code):
+    conv = CpuBackend.conv
+
+    def faulty(self, x, weight, bias, state, out, sequences):
+        conv(self, x, weight, bias, state, out, sequences)
+        if list(save.parent.glob("*/draft.gguf")):
+            out *= 1.01
+            if fault:
+                raise fault
+
+    monkeypatch.setattr(CpuBackend, "conv", faulty)
+    run = cli("quantize", "--model", MAMBA2, "--save", save, *QUICK, "--dtype", "f16")
+    assert (run.code, os.listdir(save.parent), "Not saved" in run.out) == (code, [], True)
+
+
+def test_special_tokens_and_the_chat_template_are_kept(save, tmp_path):
+    folder = copy_checkpoint("mamba", tmp_path / "m")
+    config = {"eos_token": "<|endoftext|>", "chat_template": "{{ 'é' }}", "add_bos_token": True}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config), encoding="utf-16")
+    edit_tensors(
+        folder,
+        lambda t: t.update({(k := "backbone.embeddings.weight"): np.resize(t[k], (520, 128))}),
+    )
+    quantize(folder, save, dtype="float16", **SCORED | {"max_tokens": 8})
+    fields = {
+        name.split(".")[-1]: field.contents()
+        for name, field in gguf.GGUFReader(save).fields.items()
+    }
+    assert (fields["chat_template"], fields["eos_token_id"], fields["add_bos_token"]) == (
+        "{{ 'é' }}",
+        0,
+        True,
+    )
+    assert (len(fields["tokens"]), fields["token_type"][0], fields["token_type"][-1]) == (520, 3, 5)
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    path = tmp_path_factory.mktemp("gguf") / "theirs.gguf"
+    quantize(MAMBA, path, dtype="q8_0", fit="absmax", **SCORED | {"max_tokens": 8})
+    return path
+
+
+def test_files_are_the_only_rows_unless_dtypes_are_named(cli, stored, tmp_path):
+    twin = shutil.copy(stored, tmp_path)
+    options = "--model", MAMBA, *QUICK, "--gguf", stored, "--format", "json"
+    assert [row["dtype"] for row in cli(*options).json["results"]] == ["theirs.gguf"]
+    run = cli(
+        *options, "--gguf", twin, "--dtype", "int2", "--max-kl", 0.01, "--plot", tmp_path / "p.svg"
+    )
+    assert [row["dtype"] for row in run.json["results"]] == ["int2", str(stored), twin]
+    assert run.json["recommended_options"] == ["--gguf", str(stored)]
+    cli(*options, "--output", stored).assert_refused("overwrite")
+
+
+def test_a_file_of_another_model_is_refused(cli, stored, tmp_path):
+    cli("--model", MAMBA2, "--gguf", stored).assert_refused("another model", "architecture")
+    cli("--model", CHECKPOINTS["falcon-mamba"], "--gguf", stored).assert_refused("another model")
+    retrained, name = (
+        copy_checkpoint("mamba", tmp_path / "m"),
+        "backbone.layers.1.mixer.in_proj.weight",
+    )
+    edit_tensors(retrained, lambda tensors: tensors.update({name: tensors[name][::-1].copy()}))
+    cli("--model", retrained, "--gguf", stored).assert_refused(name, "other values")
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda content: b"", "not a GGUF file"),
+        (lambda content: content[:1000], "truncated or damaged"),
+        (lambda content: content[:-1000], "truncated or damaged"),
+        (lambda content: content[:-1000] + b"\xff" * 1000, "NaN"),
+        (lambda content: content.replace(b"blk.1.ssm_d", b"blk.1.ssm_q"), "no tensor"),
+    ],
+)
+def test_a_damaged_file_is_refused(cli, stored, tmp_path, damage, words):
+    (damaged := tmp_path / "d.gguf").write_bytes(damage(stored.read_bytes()))
+    cli("--model", MAMBA, "--gguf", damaged).assert_refused("d.gguf", words)
