@@ -38,6 +38,11 @@ def _pool(process_id: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(core_count(), _MOST_THREADS), _THREAD_NAME)
 
 
+def use_one_thread() -> None:
+    """Stops `thread_map` from starting threads here, in a process that is one of many."""
+    threading.current_thread().name = _THREAD_NAME
+
+
 def thread_map(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     nested = threading.current_thread().name.startswith(_THREAD_NAME)
     if nested or len(items) < 2:

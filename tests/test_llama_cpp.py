@@ -125,7 +125,7 @@ def sentencepiece_style(**stages):
             *letters,
         ]
         vocabulary = {
-            token: n for n, token in enumerate(dict.fromkeys(tokens + [*map("".join, merges)]))
+            token: n for n, token in enumerate(dict.fromkeys([*tokens, *map("".join, merges)]))
         }
         model.update(
             vocab=vocabulary, merges=merges, byte_fallback=True, unk_token="<unk>", fuse_unk=True

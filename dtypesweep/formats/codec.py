@@ -39,7 +39,9 @@ class ArraySource:
         if given.dtype.kind in "cOSUMm" or given.dtype.names or given.size == 0:
             raise InputError(f"{name} must hold real numbers, and at least one")
         with np.errstate(over="ignore"):
-            self._array = given.astype(np.float32).reshape(-1, given.shape[-1] if given.ndim else 1)
+            self._array = given.astype(np.float32, copy=False).reshape(
+                -1, given.shape[-1] if given.ndim else 1
+            )
         self.name = name
         self.shape = self._array.shape[0], self._array.shape[1]
         self.extremes = float(self._array.min()), float(self._array.max())

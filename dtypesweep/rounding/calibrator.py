@@ -1,14 +1,15 @@
 """Rounds a model's matrices by GPTQ, on one backend and one calibration."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
-from functools import cached_property
+from functools import cached_property, partial
+from typing import TypeVar
 
 import numpy as np
 
 from dtypesweep.arrays import Array
 from dtypesweep.backends.base import Backend
-from dtypesweep.formats.codec import Encoder
+from dtypesweep.formats.codec import ArraySource, Encoded, clipped_extremes
 from dtypesweep.inputs.calibration import WINDOW, Calibration, windows_wanted
 from dtypesweep.models.stored import StoredModel
 from dtypesweep.rounding.gptq import Curvature, round_compensated
@@ -16,14 +17,22 @@ from dtypesweep.rounding.hessians import layer_hessians
 from dtypesweep.rounding.progress import OnProgress, no_progress
 from dtypesweep.rounding.sampling import sample_text
 from dtypesweep.rounding.spill import Spill
+from dtypesweep.rounding.workers import in_workers, worker_count
 from dtypesweep.spec import seeded
-from dtypesweep.spec.architecture import EMBEDDING
+from dtypesweep.spec.architecture import EMBEDDING, HEAD, layer_of
 from dtypesweep.spec.master import Master
 
 # A tied embedding is also looked up, where every column matters alike. This is that use's weight.
 _LOOKUP_SHARE = 0.5
-# Curvatures are kept up to this size. A larger model's are gathered anew each time.
+# Hessians are kept up to this size. A larger model's are gathered anew each time.
 _KEPT_BYTES = 256 << 20
+
+Result = TypeVar("Result")
+Task = Callable[[Curvature | None], Result]
+
+
+def _with_curvature(task: Task[Result], hessian: Array | None) -> Result:
+    return task(None if hessian is None else Curvature.of(hessian))
 
 
 class Calibrator:
@@ -38,7 +47,7 @@ class Calibrator:
     ) -> None:
         self._backend, self._master, self._calibration = backend, master, calibration
         self._on_progress = on_progress
-        self._kept: list[tuple[str, Curvature | None]] = []
+        self._kept: list[tuple[str, Array | None]] = []
 
     @cached_property
     def inputs(self) -> Array:
@@ -54,37 +63,50 @@ class Calibrator:
             self._backend, master, seed, "text to calibrate on", shape, self._on_progress
         )
 
-    def _gathered(self) -> Iterator[tuple[str, Curvature | None]]:
-        master = self._master
-        if EMBEDDING in master.tensors and master.head != EMBEDDING:
-            yield EMBEDDING, None
-        with closing(layer_hessians(self._backend, master, self.inputs)) as layers:
-            for hessians in layers:
-                for name, hessian in hessians.items():
-                    if name == EMBEDDING:
-                        diagonal = hessian.diagonal()
-                        np.fill_diagonal(hessian, diagonal + _LOOKUP_SHARE * diagonal.mean())
-                    yield name, Curvature.of(hessian)
-
-    def curvatures(self, stage: str) -> Iterator[tuple[str, Curvature | None]]:
+    def _hessians(self) -> Iterator[tuple[str, Array | None]]:
         """Yields each matrix's, a layer at a time. An embedding that is only looked up has none."""
-        matrices, seen = self._master.matrices, []
-        keep = sum(8 * self._master.tensors[name].shape[1] ** 2 for name in matrices) <= _KEPT_BYTES
-        for done, entry in enumerate(self._kept or self._gathered(), 1):
+        master, seen = self._master, []
+        if self._kept:
+            yield from self._kept
+            return
+        keep = (
+            sum(4 * master.tensors[name].shape[1] ** 2 for name in master.matrices) <= _KEPT_BYTES
+        )
+        with closing(layer_hessians(self._backend, master, self.inputs)) as layers:
+            for name, hessian in (entry for hessians in layers for entry in hessians.items()):
+                if name == EMBEDDING:
+                    diagonal = hessian.diagonal()
+                    np.fill_diagonal(hessian, diagonal + _LOOKUP_SHARE * diagonal.mean())
+                seen += [(name, hessian)] * keep
+                yield name, hessian
+        looked_up = [(EMBEDDING, None)] if master.head == HEAD else []
+        yield from looked_up
+        self._kept = [*seen, *looked_up] * keep
+
+    def for_each_matrix(
+        self, stage: str, names: Collection[str], prepare: Callable[[str], Task[Result]]
+    ) -> Iterator[tuple[str, Result]]:
+        """Runs the task that `prepare` gives for each matrix, perhaps in another process."""
+        # The embedding and the head are too large to leave to one core.
+        tasks = (
+            (name, partial(_with_curvature, prepare(name), hessian), layer_of(name) is not None)
+            for name, hessian in self._hessians()
+            if name in names
+        )
+        for done, entry in enumerate(in_workers(tasks, worker_count(self._master)), 1):
             yield entry
-            seen += [entry] * keep
-            self._on_progress(stage, done, len(matrices))
-        self._kept = seen
+            self._on_progress(stage, done, len(names))
 
     def round(self, model: StoredModel, spill: Spill | None = None) -> StoredModel:
         """Matrices that are in `spill` already are not rounded again."""
         spill = spill or Spill()
         wanted = {k: v for k, v in model.needing_calibration.items() if (k, v) not in spill}
-        for name, curvature in self.curvatures("Rounding") if wanted else ():
-            if storage := wanted.get(name):
-                source = self._master.tensors[name]
-                if curvature is None:
-                    spill.put((name, storage), Encoder(source, storage).encode())
-                else:
-                    spill.put((name, storage), round_compensated(source, storage, curvature))
+
+        def prepare(name: str) -> Task[Encoded]:
+            source = ArraySource(self._master.tensors[name].read(), name)
+            clipped_extremes(source, wanted[name])  # warns, as a worker cannot
+            return partial(round_compensated, source, wanted[name])
+
+        for name, encoded in self.for_each_matrix("Rounding", wanted, prepare) if wanted else ():
+            spill.put((name, wanted[name]), encoded)
         return model.with_rounded(spill.get)

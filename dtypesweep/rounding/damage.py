@@ -7,6 +7,7 @@ are as many for 600 layers as for 8, so the time grows only with the model's siz
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from dtypesweep.measure.evaluate import evaluator
 from dtypesweep.measure.workload import Workload
 from dtypesweep.models.stored import StoredModel
 from dtypesweep.parallel import thread_map
-from dtypesweep.rounding.calibrator import Calibrator
+from dtypesweep.rounding.calibrator import Calibrator, Task
 from dtypesweep.rounding.gptq import Curvature
 from dtypesweep.rounding.progress import OnProgress
 from dtypesweep.spec.architecture import kind_of, layer_of
@@ -69,15 +70,18 @@ def _probe(
     return kls
 
 
-def _output_errors(
-    tensor: MasterTensor, storages: Sequence[Storage], curvature: Curvature | None
-) -> Array:
-    """Gives each storage's squared error in the outputs, as a share of their own squares."""
+def _sample_rows(tensor: MasterTensor) -> ArraySource:
     rows, columns = tensor.shape
     count = min(rows, max(_LEAST_SAMPLED_ROWS, _SAMPLED_WEIGHTS // columns))
     picked = np.linspace(0, rows - 1, count).astype(int).tolist()
-    sample = np.vstack([tensor.read(slice(row, row + 1)) for row in picked])
-    source = ArraySource(sample, tensor.name)
+    return ArraySource(np.vstack([tensor.read(slice(row, row + 1)) for row in picked]), tensor.name)
+
+
+def _output_errors(
+    source: ArraySource, storages: Sequence[Storage], curvature: Curvature | None
+) -> Array:
+    """Gives each storage's squared error in the outputs, as a share of their own squares."""
+    (count, columns), sample = source.shape, source.read(slice(None))
     plain = np.ones(columns) if curvature is None else curvature.plain_cost
 
     def error(storage: Storage) -> float:
@@ -101,10 +105,12 @@ def predict_damage(
 ) -> dict[str, Array]:
     """Gives, for each matrix, the KL that each of its candidates would add."""
     master = workload.master
-    errors = {
-        name: _output_errors(master.tensors[name], [_PROBE, *candidates[name]], curvature)
-        for name, curvature in calibrator.curvatures("Calibrating")
-    }
+
+    def prepare(name: str) -> Task[Array]:
+        sample = _sample_rows(master.tensors[name])
+        return partial(_output_errors, sample, [_PROBE, *candidates[name]])
+
+    errors = dict(calibrator.for_each_matrix("Calibrating", master.matrices, prepare))
     groups = _probe_groups(master, master.matrices)
     with backend.scope():
         tokens = calibrator.inputs[:: max(1, len(calibrator.inputs) // _PROBE_WINDOWS)][

@@ -151,8 +151,12 @@ def _compensated_codes(
     return codes.take(np.argsort(order), 0).T
 
 
-def round_compensated(source: MatrixSource, storage: Storage, curvature: Curvature) -> Encoded:
+def round_compensated(
+    source: MatrixSource, storage: Storage, curvature: Curvature | None
+) -> Encoded:
     """Scales are fixed first, so the result is as plain a matrix of its dtype as any other."""
+    if curvature is None:
+        return Encoder(source, storage).encode()
     uncompensated = Encoder(source, storage, curvature.importance).encode()
     codes = np.empty(source.shape, storage.element.code_type)
     for block in row_blocks(*source.shape, _WEIGHTS_AT_ONCE):

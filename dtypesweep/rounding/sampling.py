@@ -26,7 +26,7 @@ def _draw(logits: Array, uniform: Array) -> Array:
     def draw_rows(rows: slice) -> Array:
         weights = np.exp(logits[rows] - logits[rows].max(1, keepdims=True))
         mass = np.cumsum(weights, axis=1, dtype=np.float64)
-        drawn: Array = (mass[:, :-1] <= uniform[rows, None] * mass[:, -1:]).sum(1)
+        drawn: Array = np.count_nonzero(mass[:, :-1] <= uniform[rows, None] * mass[:, -1:], axis=1)
         return drawn
 
     return np.concatenate(thread_map(draw_rows, row_blocks(*logits.shape)))

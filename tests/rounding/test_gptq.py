@@ -1,4 +1,7 @@
 import json
+import multiprocessing
+import os
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,6 +17,7 @@ from dtypesweep.rounding.gptq import Curvature, round_compensated
 from dtypesweep.rounding.hessians import layer_hessians
 from dtypesweep.rounding.progress import no_progress
 from dtypesweep.rounding.sampling import sample_text
+from dtypesweep.rounding.workers import in_workers, worker_count
 from dtypesweep.verify.expected import reference_decode
 from tests.helpers import CHECKPOINTS, MAMBA, TEXT
 
@@ -153,3 +157,30 @@ def test_compare_says_what_it_can_and_cannot_compare(cli, tmp_path):
     compared(lambda report, row: report["settings"].update(calibration="seed:1")).assert_refused(
         "calibration"
     )
+
+
+def test_workers_round_as_this_process_does(monkeypatch):
+    options = {
+        "model": CHECKPOINTS["falcon-mamba"],
+        "fit": "gptq",
+        "calibration": TEXT,
+        "backend": "cpu",
+    }
+    (here,) = sweep("q4_1", **options).results
+    monkeypatch.setattr("dtypesweep.rounding.calibrator.worker_count", lambda master: 2)
+    (there,) = sweep("q4_1", **options).results
+    assert (there.status, there.kl) == ("pass", pytest.approx(here.kl, rel=0.05))
+    assert multiprocessing.active_children() == []
+
+
+def test_a_worker_that_is_killed_is_an_error():
+    with pytest.raises(MemoryError, match="was killed"):
+        list(in_workers([("matrix", partial(os._exit, 9), True)], 1))
+
+
+@pytest.mark.parametrize(
+    ("model", "cores", "workers"), [("mamba-130m", 8, 8), ("mamba-130m", 2, 0), (MAMBA, 8, 0)]
+)
+def test_workers_are_for_large_models_on_many_cores(monkeypatch, model, cores, workers):
+    monkeypatch.setattr("dtypesweep.rounding.workers.core_count", lambda: cores)
+    assert worker_count(load_master(model)) == workers
