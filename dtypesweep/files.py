@@ -18,7 +18,7 @@ Json = dict[str, Any]
 _LARGEST_JSON_BYTES = 64 << 20
 _IMPOSTORS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the file itself: run `git lfs pull`",
-    b"GGUF": "is a GGUF file: sweep the safetensors or PyTorch weights that it was made from",
+    b"GGUF": "is a GGUF file: name the weights that it was made from, and score it with --gguf",
 }
 
 
