@@ -1,6 +1,5 @@
 """Reading the user's files, and naming the things that are commonly mistaken for them."""
 
-import importlib
 import io
 import json
 import os
@@ -8,8 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from dtypesweep.errors import InputError
 
@@ -72,12 +69,6 @@ def decoded(content: bytes, name: object) -> str:
         return io.TextIOWrapper(io.BytesIO(content), encoding).read()
     except UnicodeError as error:
         raise InputError(f"{name} is not {encoding} text: save it as UTF-8 ({error})") from error
-
-
-def element_type(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
-        importlib.import_module("ml_dtypes")  # teaches NumPy the name, and is slow to import
-    return np.dtype(name)
 
 
 def _tagged_float(mapping: dict[str, Any]) -> Any:

@@ -3,6 +3,7 @@
 The file is not mapped: a mapped file that is cut short kills the process.
 """
 
+import importlib
 import math
 import os
 import threading
@@ -10,13 +11,19 @@ import weakref
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from dtypesweep.arrays import Array
 from dtypesweep.errors import CheckpointChanged
-from dtypesweep.files import element_type, reading
+from dtypesweep.files import reading
+
+
+def element_type(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        importlib.import_module("ml_dtypes")  # teaches NumPy the name, and is slow to import
+    return np.dtype(name)
 
 
 class TensorFile:

@@ -15,9 +15,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from dtypesweep.checkpoints.tensor_file import FileTensor, FileTensors, OtherTensor, TensorFile
+from dtypesweep.checkpoints.tensor_file import (
+    FileTensor,
+    FileTensors,
+    OtherTensor,
+    TensorFile,
+    element_type,
+)
 from dtypesweep.errors import InputError
-from dtypesweep.files import element_type
 
 _STORAGES = {
     "DoubleStorage": "<f8",

@@ -50,7 +50,7 @@ def test_every_linear_variant_loops_over_groups_and_is_split(target, processors)
             plan = plans.linear(tiling, tokens, case.kernels, target, processors)
             vector = plan.program.file == "linear_vector"
             loops = tiling.k_tiles > plan.threads // WARP if vector else plan.k_tiles_per_split > 1
-            if loops and (tiling.groups > 1 or not case.scale) and (vector or plan.splits > 1):
+            if loops and (tiling.scale_words > 1 or not case.scale) and (vector or plan.splits > 1):
                 reached.add(variant(plan.program))
         storages = [Storage.of(dtype, scale) for scale in ("tensor", "group:32", "group:128")]
         wanted = {variant(p) for p in catalogue(target, storages) if p.file.startswith("linear")}

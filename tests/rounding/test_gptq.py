@@ -168,9 +168,10 @@ def test_workers_round_as_this_process_does(monkeypatch):
     }
     (here,) = sweep("q4_1", **options).results
     monkeypatch.setattr("dtypesweep.rounding.calibrator.worker_count", lambda master: 2)
+    earlier_children = set(multiprocessing.active_children())
     (there,) = sweep("q4_1", **options).results
     assert (there.status, there.kl) == ("pass", pytest.approx(here.kl, rel=0.05))
-    assert multiprocessing.active_children() == []
+    assert set(multiprocessing.active_children()) <= earlier_children
 
 
 def test_a_worker_that_is_killed_is_an_error():
