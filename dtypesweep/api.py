@@ -107,9 +107,9 @@ def _logits_of(network: LanguageModel, tokens: Array) -> Array:
     with closing(hidden_passes(network, schedule, tokens)) as passes:
         for one_pass, hidden in passes:
             for _, rows in network.logit_blocks(one_pass):
-                with network.head() as head:
+                with network.holding_head():
                     block = backend.empty(rows.stop - rows.start, architecture.vocabulary)
-                    backend.linear(hidden[rows, :], head.matrices["head"], block)
+                    backend.linear(hidden[rows, :], network.head, block)
                     logits[one_pass.tokens][rows] = backend.read(block)
     return logits.reshape(*tokens.shape, -1)
 

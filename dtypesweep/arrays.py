@@ -48,3 +48,16 @@ def position_signs(count: int, vectors: int, first_bit: int = 0) -> Array:
     hashes = mix(np.arange(1, count + 1, dtype=np.uint64) * np.uint64(_POSITION_STEP))
     bits = np.arange(first_bit, first_bit + vectors, dtype=np.uint64)
     return 1.0 - 2.0 * (hashes[:, None] >> bits & np.uint64(1))
+
+
+def uniform_numbers(key: int, position: int, places: Array) -> Array:
+    """Gives a number from 0 to 1 for each uint32 place, as kernels/common/hash.h does."""
+    start = hash_words(np.array([key], np.uint64), position) & 0xFFFFFFFF
+    words = places * np.uint32(_POSITION_STEP >> 32) + np.uint32(start)
+    # MurmurHash3's finaliser, less its last step, which leaves the top bits as they are.
+    words ^= words >> 16
+    words *= np.uint32(0x85EBCA6B)
+    words ^= words >> 13
+    words *= np.uint32(0xC2B2AE35)
+    numbers: Array = (words >> 8).view(np.int32).astype(np.float32) * np.float32(2.0**-24)
+    return numbers

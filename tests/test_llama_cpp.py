@@ -16,7 +16,6 @@ from dtypesweep.measure.evaluate import evaluator
 from dtypesweep.measure.workload import WorkloadRequest
 from dtypesweep.models.stored import StoredModel
 from dtypesweep.spec import presets
-from dtypesweep.spec.architecture import Architecture
 from tests.helpers import (
     CHECKPOINTS,
     LLAMA_CPP,
@@ -27,6 +26,7 @@ from tests.helpers import (
     edit_tensors,
     python,
 )
+from tests.hybrids import HYBRIDS, save_hybrid
 
 pytestmark = [pytest.mark.llama_cpp, pytest.mark.usefixtures("brief_calibration")]
 
@@ -71,6 +71,21 @@ def test_float32_and_a_mix_give_our_perplexity(tmp_path, model):
     assert "It was" in llama("completion", *report.run_command[1:], "-t", 1)
 
 
+@pytest.mark.filterwarnings("ignore:the master is no better than chance")
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_hybrids_give_our_perplexity(tmp_path, name):
+    model, path = save_hybrid(name, tmp_path / "m"), tmp_path / "m.gguf"
+    whole = quantize(model, path, dtype="float32", **BRIEFLY)
+    theirs, ours = perplexities(model, path, decoded=False)
+    assert (theirs, whole.results[0].kl) == (
+        pytest.approx(ours, rel=1e-3),
+        pytest.approx(0, abs=1e-9),
+    )
+    assert quantize(model, path, max_size=whole.file_bytes // 4, **BRIEFLY).ok
+    theirs, ours = perplexities(model, path, decoded=True)
+    assert theirs == pytest.approx(ours, rel=1e-2)
+
+
 @pytest.mark.parametrize(
     "dtype", ["q2_k", "q3_k", "iq4_xs", "q4_k", "q5_k", "q6_k", "q4_1", "bf16"]
 )
@@ -90,7 +105,7 @@ def test_a_convolution_with_no_bias(tmp_path):
 
 
 def test_a_preset_with_no_vocabulary_runs(monkeypatch, tmp_path):
-    monkeypatch.setitem(presets.PRESETS, "tiny", Architecture("mamba", 512, 1024, 1, 64, rank=32))
+    monkeypatch.setitem(presets.PRESETS, "tiny", presets.mamba(512, 1, 64))
     report = quantize(
         "tiny", tmp_path / "m.gguf", dtype="q4_0", fit="absmax", seq_len=8, backend="cpu"
     )

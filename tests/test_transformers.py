@@ -19,6 +19,62 @@ MODELS = [
     ("Mamba2", MAMBA2 | {"n_groups": 3, "use_bias": True, "time_step_limit": (0.05, 0.4)}),
     ("Mamba2", MAMBA2 | {"n_groups": 2, "use_conv_bias": False, "conv_kernel": 2}),
 ]
+HEADS = {"hidden_size": 30, "num_attention_heads": 3, "num_key_value_heads": 1}
+HYBRID = HEADS | {"intermediate_size": 23, "rms_norm_eps": 1e-2, "num_hidden_layers": 3}
+SCAN = {"mamba_n_heads": 6, "mamba_d_state": 7, "mamba_n_groups": 3, "mamba_chunk_size": 8}
+SCAN |= {"mamba_d_conv": 3, "time_step_limit": (0.05, 0.9)}
+THETA = {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}
+BIASES = {"attention_bias": True, "mlp_bias": True, "mamba_proj_bias": True}
+GRANITE = HYBRID | SCAN | {"shared_intermediate_size": 17, "logits_scaling": 1.7}
+GRANITE |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+GRANITE |= {"embedding_multiplier": 3, "residual_multiplier": 0.6, "attention_multiplier": 0.2}
+NEMOTRON = HEADS | {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 7}
+NEMOTRON |= {"mamba_num_heads": 6, "mamba_head_dim": 9, "ssm_state_size": 5, "n_groups": 2}
+NEMOTRON |= {"intermediate_size": 23, "chunk_size": 8, "layer_norm_epsilon": 1e-2}
+ROUTED = {"hybrid_override_pattern": "ME*E", "n_routed_experts": 12, "num_experts_per_tok": 3}
+ROUTED |= {"moe_intermediate_size": 11, "moe_shared_expert_intermediate_size": 13}
+FALCON = HYBRID | SCAN | THETA | {"mamba_d_ssm": 42, "head_dim": 6, "mlp_multipliers": [0.7, 0.6]}
+FALCON |= {"ssm_multipliers": [0.9, 0.8, 1.2, 1.3, 0.5], "key_multiplier": 0.4}
+FALCON |= {"embedding_multiplier": 2.5, "lm_head_multiplier": 0.8}
+FALCON |= {"attention_in_multiplier": 1.4, "attention_out_multiplier": 0.75}
+FALCON |= {"ssm_in_multiplier": 1.25, "ssm_out_multiplier": 0.35}
+JAMBA = HYBRID | {"attn_layer_period": 3, "attn_layer_offset": 1, "mamba_d_state": 5}
+JAMBA |= {"mamba_dt_rank": 3, "use_mamba_kernels": False}
+MODELS += [
+    ("GraniteMoeHybrid", GRANITE | {"num_local_experts": 0, "tie_word_embeddings": True}),
+    (
+        "GraniteMoeHybrid",
+        GRANITE
+        | BIASES
+        | THETA
+        | {"position_embedding_type": "rope", "num_local_experts": 5, "num_experts_per_tok": 3},
+    ),
+    (
+        "NemotronH",
+        NEMOTRON
+        | {"hybrid_override_pattern": "M-*M", "mlp_bias": True, "time_step_limit": (0.05, 0.9)},
+    ),
+    ("NemotronH", NEMOTRON | ROUTED | {"routed_scaling_factor": 2.5}),
+    (
+        "NemotronH",
+        NEMOTRON
+        | ROUTED
+        | {
+            "moe_latent_size": 19,
+            "n_group": 4,
+            "topk_group": 2,
+            "norm_topk_prob": False,
+            "mlp_bias": True,
+        },
+    ),
+    ("FalconH1", FALCON | BIASES | {"projectors_bias": True}),
+    ("FalconH1", FALCON | {"mamba_rms_norm": True, "tie_word_embeddings": True}),
+    ("FalconH1", FALCON | {"mamba_rms_norm": True, "mamba_norm_before_gate": False}),
+    ("Jamba", JAMBA | {"num_experts": 1, "mamba_proj_bias": True, "mamba_expand": 3}),
+    ("Jamba", JAMBA | {"num_experts": 5, "num_experts_per_tok": 2, "expert_layer_offset": 0}),
+    ("Llama", HYBRID | THETA | {"tie_word_embeddings": True}),
+    ("Llama", HYBRID | {"head_dim": 14, "attention_bias": True, "mlp_bias": True}),
+]
 
 
 def random_model(family, settings):
@@ -27,10 +83,13 @@ def random_model(family, settings):
 
     torch.manual_seed(0)
     settings = {"vocab_size": 101, "num_hidden_layers": 2, "tie_word_embeddings": False} | settings
-    config = getattr(transformers, f"{family}Config")(**settings)
+    config = getattr(transformers, f"{family}Config")(**settings, experts_implementation="eager")
     model = getattr(transformers, f"{family}ForCausalLM")(config).eval().requires_grad_(False)
     for parameter in model.parameters():
         parameter += 0.2 * torch.randn_like(parameter)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer += 0.2 * torch.randn_like(buffer)
     return model
 
 
@@ -44,6 +103,18 @@ def test_logits_match(tmp_path, family, settings):
     theirs = model(torch.tensor(tokens), use_cache=False).logits.numpy()
     with mount(build_model(tmp_path), "cpu") as mounted:
         np.testing.assert_allclose(mounted.forward(tokens), theirs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"), [m for m in MODELS if "num_experts_per_tok" in m[1]]
+)
+def test_experts_as_modules_hold_them_are_the_same_model(tmp_path, family, settings):
+    import torch
+
+    model = random_model(family, settings)
+    model.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "state.pt")
+    assert load_master(tmp_path / "state.pt").identity == load_master(tmp_path).identity
 
 
 def test_torch_files_may_be_strided_shared_and_mixed(tmp_path):

@@ -1,13 +1,13 @@
 """What a backend offers besides the operators: memory, weights, replay and timing."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import NotRequired, Self, TypedDict
 
-from dtypesweep.arrays import Array
-from dtypesweep.backends.operators import GenericOperators, M, Matrix, Rotary, T, Tensor
+from dtypesweep.backends.operators import GenericOperators, M, Matrix, T, Tensor
 from dtypesweep.backends.shapes import Shape
 from dtypesweep.errors import BackendError
 from dtypesweep.formats.codec import Encoded, MatrixSource
@@ -55,6 +55,24 @@ class Recording(ABC):
         """Replays once, timed by the device. Zero where the device keeps no time."""
 
 
+@dataclass(frozen=True)
+class HostTimed(Recording):
+    """Work that is simply asked for again, and timed by the host's clock."""
+
+    work: Work
+    wait_for_device: Work = lambda: None
+
+    def replay(self) -> None:
+        self.work()
+
+    def seconds(self) -> float:
+        self.wait_for_device()
+        start = time.perf_counter()
+        self.work()
+        self.wait_for_device()
+        return time.perf_counter() - start
+
+
 class GenericBackend(GenericOperators[T, M]):
     identity: Identity
     # The sets of linear kernels that this device can run.
@@ -75,18 +93,6 @@ class GenericBackend(GenericOperators[T, M]):
     def with_kernels(self, kernels: str) -> Self:
         """Gives the same device and memory, with another of `kernel_sets`."""
         return self
-
-    @abstractmethod
-    def scope(self) -> AbstractContextManager[object]:
-        """Frees, as it ends, every tensor, matrix and recording made within it."""
-
-    @abstractmethod
-    def upload(self, array: Array) -> T:
-        """The array is float32 or int32, and a vector becomes one row."""
-
-    @abstractmethod
-    def read(self, tensor: T) -> Array:
-        """Makes a copy on the host."""
 
     @abstractmethod
     def copy(self, source: T, out: T) -> None: ...
@@ -111,11 +117,8 @@ class GenericBackend(GenericOperators[T, M]):
     def hash_matrix(self, matrix: M) -> MatrixHash: ...
 
     @abstractmethod
-    def rotary(self, x: T, out: T, rotary: Rotary) -> None: ...
-
-    @abstractmethod
-    def record(self, work: Work) -> Recording:
-        """May run `work` once, beforehand."""
+    def record(self, work: Work, in_graph: bool = True) -> Recording:
+        """May run `work` once, beforehand. Work that reads results back cannot be in a graph."""
 
     @abstractmethod
     def reader(self, size: int) -> Work:

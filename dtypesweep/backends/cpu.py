@@ -1,21 +1,28 @@
 """The CPU backend: NumPy and BLAS in float32. Weights stay packed, and are decoded by slabs."""
 
 import platform
-import time
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from dtypesweep.arrays import Array, position_signs
-from dtypesweep.backends.base import DeviceFacts, GenericBackend, Identity, Recording, Work
-from dtypesweep.backends.cpu_scan import recurrence
-from dtypesweep.backends.operators import PROBES, SCORE, Rotary, Scan, ScanSizes
+from dtypesweep.backends import cpu_attention
+from dtypesweep.backends.base import (
+    DeviceFacts,
+    GenericBackend,
+    HostTimed,
+    Identity,
+    Recording,
+    Work,
+)
+from dtypesweep.backends.cpu_scan import recurrence, rounded_recurrence
+from dtypesweep.backends.operators import PROBES, SCORE, Attend, Rotary, Scan, StateRounding
 from dtypesweep.formats.codec import Encoded, Encoder, MatrixSource, decode_rows, matrix_shape
 from dtypesweep.formats.digest import MatrixHash, hash_matrix
 from dtypesweep.formats.storage import Storage
 from dtypesweep.parallel import BLOCK_ELEMENTS, core_count, row_blocks, spans, thread_map
+from dtypesweep.spec.blocks import Routing
 
 _SLAB_ELEMENTS = 1 << 22
 
@@ -47,17 +54,21 @@ def _log_mass(logits: Array) -> tuple[Array, Array]:
     return (np.log(mass) + peak)[:, 0], weights
 
 
-@dataclass(frozen=True)
-class _Call(Recording):
-    work: Work
+def _among_best(values: Array, count: int) -> Array:
+    """Marks each row's largest values. Of equal ones, the first wins."""
+    marks: Array = np.argsort(-values, kind="stable").argsort() < count
+    return marks
 
-    def replay(self) -> None:
-        self.work()
 
-    def seconds(self) -> float:
-        start = time.perf_counter()
-        self.work()
-        return time.perf_counter() - start
+def _finish_scan(scan: Scan[Array], y: Array, out: Array) -> None:
+    if scan.skip is not None:
+        y += scan.skip.repeat(y.shape[1] // scan.skip.shape[1], axis=1) * scan.u
+    out[:] = y if scan.gate is None else y * _silu(scan.gate)
+
+
+def _step_sizes(scan: Scan[Array]) -> Array:
+    delta = scan.delta if scan.delta_bias is None else scan.delta + scan.delta_bias
+    return np.clip(_softplus(delta), *scan.delta_limit)
 
 
 class CpuBackend(GenericBackend[Array, Encoded]):
@@ -74,7 +85,7 @@ class CpuBackend(GenericBackend[Array, Encoded]):
         }
         self.identity = Identity("cpu", device)
 
-    def scope(self) -> AbstractContextManager[object]:
+    def scope(self, varying: bool = False) -> AbstractContextManager[object]:
         return nullcontext()
 
     def empty(self, rows: int, columns: int) -> Array:
@@ -104,8 +115,8 @@ class CpuBackend(GenericBackend[Array, Encoded]):
     def hash_matrix(self, matrix: Encoded) -> MatrixHash:
         return hash_matrix(matrix)
 
-    def record(self, work: Work) -> Recording:
-        return _Call(work)
+    def record(self, work: Work, in_graph: bool = True) -> Recording:
+        return HostTimed(work)
 
     def reader(self, size: int) -> Work:
         parts = np.array_split(np.ones(size // 8, np.uint64), core_count())
@@ -165,18 +176,58 @@ class CpuBackend(GenericBackend[Array, Encoded]):
         out[:] = _silu(sums).reshape(x.shape)
 
     def scan(self, scan: Scan[Array], out: Array) -> None:
-        size = ScanSizes.of(scan)
-        delta = scan.delta if scan.delta_bias is None else scan.delta + scan.delta_bias
-        y = recurrence(scan, np.clip(_softplus(delta), *scan.delta_limit))
-        if scan.skip is not None:
-            y += scan.skip.repeat(size.channels // size.heads, axis=1) * scan.u
-        out[:] = y if scan.gate is None else y * _silu(scan.gate)
+        _finish_scan(scan, recurrence(scan, _step_sizes(scan)), out)
 
-    def rotary(self, x: Array, out: Array, rotary: Rotary) -> None:
-        heads = x.reshape(len(x), -1, rotary.head_width)
+    def rounded_scan(self, scan: Scan[Array], rounding: StateRounding, out: Array) -> None:
+        _finish_scan(scan, rounded_recurrence(scan, _step_sizes(scan), rounding), out)
+
+    def attention(self, attend: Attend[Array], out: Array) -> None:
+        cpu_attention.attention(attend, out)
+
+    def activate(self, up: Array, gate: Array | None, gate_factor: float, out: Array) -> None:
+        def activate_rows(rows: slice) -> None:
+            if gate is None:
+                out[rows] = np.square(np.maximum(up[rows], 0))
+            else:
+                out[rows] = _silu(np.float32(gate_factor) * gate[rows]) * up[rows]
+
+        thread_map(activate_rows, row_blocks(len(out), out.shape[1], BLOCK_ELEMENTS // 4))
+
+    def scale_add(self, x: Array, factor: float, residual: Array | None, out: Array) -> None:
+        out[:] = np.float32(factor) * x if residual is None else np.float32(factor) * x + residual
+
+    def route(
+        self, x: Array, router: Array, correction: Array | None, routing: Routing, out: Array
+    ) -> None:
+        merits = logits = x @ router.T
+        if routing.scoring == "sigmoid":
+            merits = scores = np.exp(-_softplus(-logits))
+        else:
+            scores = _log_mass(logits)[1]
+        merits = merits if correction is None else merits + correction
+        if routing.kept_groups < routing.groups:
+            grouped = merits.reshape(len(x), routing.groups, -1)
+            kept = _among_best(np.sort(grouped)[..., -2:].sum(-1), routing.kept_groups)
+            merits = np.where(kept[..., None], grouped, -np.inf).reshape(merits.shape)
+        shares = scores * _among_best(merits, routing.chosen)
+        if routing.normalised:
+            shares /= shares.sum(1, keepdims=True) + np.float32(1e-20)
+        out[:] = shares * np.float32(routing.factor)
+
+    def take_rows(self, x: Array, ids: Array, out: Array) -> None:
+        out[:] = x[ids[:, 0]]
+
+    def add_rows(self, x: Array, ids: Array, shares: Array, out: Array) -> None:
+        out[ids[:, 0]] += shares[ids[:, 0]] * x
+
+    def rotary(
+        self, x: Array, out: Array, rotary: Rotary, past: Array | None = None, sequences: int = 1
+    ) -> None:
+        heads = x.reshape(sequences, len(x) // sequences, -1, rotary.head_width)
         pairs, distance = rotary.rotated // 2, rotary.pairing // 2
         frequencies = rotary.base ** (-np.arange(pairs) / distance)
-        angles = (rotary.start + np.arange(len(x)))[:, None, None] * frequencies
+        start = rotary.start + (0 if past is None else int(past[0, 0]))
+        angles = (start + np.arange(heads.shape[1]))[:, None, None] * frequencies
         cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
         first, second = heads[..., :pairs], heads[..., distance : distance + pairs]
         turned = heads.copy()

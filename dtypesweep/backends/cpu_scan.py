@@ -2,11 +2,13 @@
 
 import numpy as np
 
-from dtypesweep.arrays import Array
-from dtypesweep.backends.operators import Scan, ScanSizes
+from dtypesweep.arrays import Array, uniform_numbers
+from dtypesweep.backends.operators import Scan, ScanSizes, StateRounding
+from dtypesweep.formats.state import round_state
 from dtypesweep.parallel import BLOCK_ELEMENTS, spans, thread_map
 
 _CHUNK = 32
+_ROUNDED_AT_ONCE = 1 << 15
 
 
 def _token_by_token(scan: Scan[Array], delta: Array, size: ScanSizes, sequences: slice) -> Array:
@@ -72,3 +74,39 @@ def recurrence(scan: Scan[Array], delta: Array) -> Array:
     at_once = max(1, BLOCK_ELEMENTS // 2 // (size.channels * size.states))
     parts = thread_map(lambda part: method(scan, delta, size, part), spans(size.sequences, at_once))
     return np.concatenate(parts)
+
+
+def rounded_recurrence(scan: Scan[Array], delta: Array, rounding: StateRounding) -> Array:
+    """The same, with the state rounded after every token."""
+    size, element, key = ScanSizes.of(scan), rounding.storage.element, rounding.key
+    head_channels, group_channels = size.channels // size.heads, size.channels // size.groups
+    delta, y = delta.repeat(head_channels, axis=1), np.empty(scan.u.shape, np.float32)
+    all_rates = -np.exp(scan.a_log).repeat(head_channels, axis=0)
+
+    def run(part: tuple[int, int, slice]) -> None:
+        sequence, group, channels = part
+        state = scan.state[sequence * size.channels :][channels]
+        # Channels go last, where NumPy's loops are long.
+        h, rates = state.T.copy(), all_rates[channels].T.copy()
+        flat = np.arange(channels.start * size.states, channels.stop * size.states, dtype="u4")
+        places = flat.reshape(-1, size.states).T.copy()
+        states = slice(group * size.states, (group + 1) * size.states)
+        for row in range(sequence * size.length, (sequence + 1) * size.length):
+            h *= np.exp(delta[row, channels] * rates)
+            h += scan.b[row, states, None] * (delta[row, channels] * scan.u[row, channels])
+            y[row, channels] = np.einsum("n,nc->c", scan.c[row, states], h)
+            token = rounding.first_token + row
+            h = round_state(
+                element, h, None if key is None else uniform_numbers(key, token, places)
+            )
+        state[:] = h.T
+
+    at_once = max(1, _ROUNDED_AT_ONCE // size.states)
+    parts = [
+        (sequence, group, channels)
+        for sequence in range(size.sequences)
+        for group in range(size.groups)
+        for channels in spans((group + 1) * group_channels, at_once, group * group_channels)
+    ]
+    thread_map(run, parts)
+    return y

@@ -7,12 +7,15 @@ into `out`.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
-from typing import Generic, Protocol, Self, TypeVar
+from typing import Generic, Protocol, Self, TypeVar, cast
 
 import numpy as np
 
 from dtypesweep.arrays import Array
+from dtypesweep.formats.storage import Storage
+from dtypesweep.spec.blocks import Routing
 
 
 class Tensor(Protocol):
@@ -88,6 +91,49 @@ class ScanSizes:
 
 
 @dataclass(frozen=True)
+class StateRounding:
+    """How a scan's state is rounded after every token. A channel's states share any scale."""
+
+    storage: Storage
+    # What stochastic rounding's random numbers come from. None is rounding to nearest.
+    key: int | None = None
+    # The place of the first row among all the tokens of a run, which also decides those numbers.
+    first_token: int = 0
+
+
+@dataclass(frozen=True)
+class Attend(Generic[T]):
+    """New tokens of S sequences, and a cache with room for W tokens of each."""
+
+    q: T  # [tokens, heads × head_width]
+    k: T  # [tokens, KV heads × head_width], as is v
+    v: T
+    keys: T  # [S × W, KV heads × head_width], as are values
+    values: T
+    past: T  # [1, 1]: the tokens of a sequence that are in the cache, read and replaced
+    sequences: int
+    head_width: int
+    scale: float
+
+    @property
+    def length(self) -> int:
+        return self.q.shape[0] // self.sequences
+
+    @property
+    def window(self) -> int:
+        return self.keys.shape[0] // self.sequences
+
+    @property
+    def kv_heads(self) -> int:
+        return self.k.shape[1] // self.head_width
+
+    @property
+    def group(self) -> int:
+        """Counts the query heads that share a KV head."""
+        return self.q.shape[1] // self.k.shape[1]
+
+
+@dataclass(frozen=True)
 class Rotary:
     """Element i < rotated / 2 of a head turns with element i + pairing / 2."""
 
@@ -99,6 +145,21 @@ class Rotary:
 
 
 class GenericOperators(ABC, Generic[T, M]):
+    @abstractmethod
+    def scope(self, varying: bool = False) -> AbstractContextManager[object]:
+        """Frees, as it ends, every tensor, matrix and recording made within it.
+
+        `varying` says that their sizes depend on the data, and will not be asked for again.
+        """
+
+    @abstractmethod
+    def upload(self, array: Array) -> T:
+        """The array is float32 or int32, and a vector becomes one row."""
+
+    @abstractmethod
+    def read(self, tensor: T) -> Array:
+        """Makes a copy on the host."""
+
     @abstractmethod
     def empty(self, rows: int, columns: int) -> T:
         """The tensor lives until the enclosing scope ends."""
@@ -137,8 +198,53 @@ class GenericOperators(ABC, Generic[T, M]):
         """h ← exp(Δ A) h + Δ B u, then (C · h + skip × u) × silu(gate)."""
 
     @abstractmethod
+    def rounded_scan(self, scan: Scan[T], rounding: StateRounding, out: T) -> None:
+        """Scans, and rounds the state once each token's output has been taken from it."""
+
+    @abstractmethod
+    def rotary(
+        self, x: T, out: T, rotary: Rotary, past: T | None = None, sequences: int = 1
+    ) -> None:
+        """A sequence's first position is `rotary.start`, plus the count that `past` holds."""
+
+    @abstractmethod
+    def attention(self, attend: Attend[T], out: T) -> None:
+        """Adds k and v to the cache, and attends causally. A full cache loses its last tokens."""
+
+    @abstractmethod
+    def activate(self, up: T, gate: T | None, gate_factor: float, out: T) -> None:
+        """silu(gate_factor × gate) × up, or with no gate, relu(up)²."""
+
+    @abstractmethod
+    def scale_add(self, x: T, factor: float, residual: T | None, out: T) -> None:
+        """factor × x + residual. Either may be `out`."""
+
+    @abstractmethod
+    def route(self, x: T, router: T, correction: T | None, routing: Routing, out: T) -> None:
+        """Gives each expert's share of each token, which is 0 unless it was chosen."""
+
+    @abstractmethod
+    def take_rows(self, x: T, ids: T, out: T) -> None:
+        """Copies the rows that `ids`, an uploaded int32 column, name."""
+
+    @abstractmethod
+    def add_rows(self, x: T, ids: T, shares: T, out: T) -> None:
+        """out[ids] += shares[ids] × x, where `shares` is a column and no id is repeated."""
+
+    @abstractmethod
     def score(self, logits: T, master: T, targets: T) -> Array:
         """Returns one SCORE record a row, on the host."""
 
 
 Operators = GenericOperators[Tensor, Matrix]
+
+
+class OperatorProxy:
+    """Stands for a backend's operators. A subclass defines those that it wants a part in."""
+
+    def __init__(self, inner: Operators) -> None:
+        self._inner = inner
+        self.operators = cast(Operators, self)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._inner, name)

@@ -38,5 +38,27 @@ class ScanShape:
     length: int
 
 
+@dataclass(frozen=True)
+class RoundedScanShape:
+    storage: Storage
+    states: int
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    head_width: int
+    # Tokens × the query heads that share a KV head.
+    queries: int
+
+
 # An operator that has only one variant is given by its name, such as "rmsnorm".
-Shape = EncodeShape | EmbedShape | LinearShape | ConvShape | ScanShape | str
+Shape = (
+    EncodeShape
+    | EmbedShape
+    | LinearShape
+    | ConvShape
+    | ScanShape
+    | RoundedScanShape
+    | AttentionShape
+    | str
+)

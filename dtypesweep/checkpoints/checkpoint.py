@@ -19,13 +19,14 @@ from dtypesweep.checkpoints.locate import (
 from dtypesweep.checkpoints.names import find_model
 from dtypesweep.checkpoints.repository import Repository
 from dtypesweep.checkpoints.safetensors_file import read_safetensors
+from dtypesweep.checkpoints.stacked import unstacked
 from dtypesweep.checkpoints.tensor_file import FileTensor, FileTensors, FloatTensor, RemoteTensor
 from dtypesweep.checkpoints.torch_file import read_torch
 from dtypesweep.errors import InputError
 from dtypesweep.files import read_json_object, refuse_impostor
 from dtypesweep.parallel import row_blocks
-from dtypesweep.spec.architecture import EMBEDDING, HEAD
 from dtypesweep.spec.master import Master, MasterTensor
+from dtypesweep.spec.tensors import HEAD
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -73,16 +74,18 @@ def _tie_head(
     equal: Callable[[FloatTensor, FloatTensor], bool],
 ) -> None:
     """Leaves a head only where it is not the embedding."""
+    names = config.model_type.names
+    embedding = f"{names.root}.{names.embedding}.weight"
     untied = {key: value for key, value in config.stated("tied").items() if not value}
     if untied and HEAD not in model:
         raise InputError(
             f"{source} has no tensor {HEAD!r}, though its config says {as_written(untied)}: "
             "save the model with its head, or if the head is the embedding, correct the config"
         )
-    if HEAD in model and EMBEDDING not in model and not untied:
+    if HEAD in model and embedding not in model and not untied:
         # safetensors keeps only one name of a shared tensor, and it may be the head's.
-        model[EMBEDDING] = model.pop(HEAD)
-    elif HEAD in model and EMBEDDING in model and equal(model[HEAD], model[EMBEDDING]):
+        model[embedding] = model.pop(HEAD)
+    elif HEAD in model and embedding in model and equal(model[HEAD], model[embedding]):
         del model[HEAD]
 
 
@@ -102,17 +105,17 @@ def load_checkpoint(source: str, location: Location, headers_only: bool) -> Chec
     model: dict[str, FileTensor] | dict[str, RemoteTensor]
     if headers_only and (shapes := repository.remote_shapes()):
         remote = {name: RemoteTensor(shape) for name, shape in shapes.items()}
-        model = find_model(remote, source, warnings.append)
+        model = unstacked(find_model(remote, config.hybrid, source, warnings.append), source)
         _tie_head(model, config, source, lambda *_: any(config.stated("tied").values()))
     else:
         held, read = _read_weights(repository, find_weights(location, config, config_path))
         files += read
-        model = find_model(held, source, warnings.append)
+        model = unstacked(find_model(held, config.hybrid, source, warnings.append), source)
         _tie_head(model, config, source, _equal)
     shapes = {name: _usual_shape(name, tensor.shape) for name, tensor in model.items()}
     architecture = infer_architecture(shapes, config, source)
     tensors = {
-        k: MasterTensor(k, shape, model[k].rows) for k, shape in architecture.shapes().items()
+        k: MasterTensor(k, spec.shape, model[k].rows) for k, spec in architecture.tensors.items()
     }
     identity = architecture.family
     if not headers_only:

@@ -11,11 +11,14 @@ from typing import TypeVar
 
 from dtypesweep.errors import InputError
 from dtypesweep.files import Json
+from dtypesweep.spec.model_types import MAMBA_ONLY, MODEL_TYPES
 
 Value = TypeVar("Value")
 
 _MIXER = "ssm_cfg"
-# Every key for each setting. A key counts at the top of the config, and within `ssm_cfg`.
+_ROTARY = "rope_parameters", "rope_scaling"
+# Every key for each setting. A key counts at the top of the config, and within those objects.
+# A setting that has only one key goes by that key, and is not listed.
 _KEYS = {
     "family": ("model_type", "layer"),
     "classes": ("architectures",),
@@ -28,9 +31,12 @@ _KEYS = {
     "conv_bias": ("use_conv_bias", "conv_bias", "mamba_conv_bias"),
     "epsilon": ("layer_norm_epsilon", "norm_eps", "norm_epsilon", "rms_norm_eps", "layer_norm_eps"),
     "mixer_epsilon": ("mixer_rms_eps",),
-    "delta_limit": ("time_step_limit", "dt_limit"),
-    "norm_before_gate": ("norm_before_gate",),
+    "delta_limit": ("time_step_limit", "dt_limit", "mamba_dt_limit"),
     "weights_file": ("transformers_weights",),
+    "head_width": ("head_dim", "attention_head_dim"),
+    "experts": ("num_local_experts", "n_routed_experts", "num_experts"),
+    "layer_kinds": ("layer_types", "layers_block_type"),
+    "rope_type": ("rope_type", "type"),
 }
 # Keys that change the maths, with the only values that are computed here.
 _ONLY_VALUES: dict[str, tuple[object, ...]] = {
@@ -45,7 +51,19 @@ _ONLY_VALUES: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
     "activation": ("silu", "swish"),
 }
-_FAMILIES = {name: name for name in ("mamba", "falcon_mamba", "mamba2")}
+# The same, for models that have more than Mamba blocks.
+_ONLY_HYBRID_VALUES: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("sliding_window", "attention_chunk_size", "clip_qkv", "no_rope_layers"), ()),
+    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping"), ()),
+    **dict.fromkeys(("rope_interleaved", "rope_traditional", "use_qk_norm", "alibi"), (False,)),
+    **dict.fromkeys(("is_causal", "mamba_use_mlp"), (True,)),
+    "mamba_hidden_act": ("silu", "swish"),
+    "mlp_hidden_act": ("relu2",),
+    "normalization_function": ("rmsnorm",),
+    "position_embedding_type": ("nope", "rope"),
+}
+_LAYER_KINDS = {"mamba", "linear_attention", "attention", "full_attention", "hybrid", "mlp", "moe"}
+_FAMILIES = {name: name for name in MODEL_TYPES}
 _FAMILIES |= {"Mamba1": "mamba", "Mamba2": "mamba2"}
 # Both libraries write `model_type`, so only their other keys tell their configs apart.
 _FLA_KEYS = {"fuse_norm", "fuse_cross_entropy", "fuse_linear_cross_entropy", "use_l2warp"}
@@ -63,6 +81,21 @@ def small_number(value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
         raise ValueError("must be a number from 0 to 1")
     return float(value)
+
+
+def positive_number(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e38:
+        raise ValueError("must be a positive number")
+    return float(value)
+
+
+def positive_numbers(count: int) -> Callable[[object], tuple[float, ...]]:
+    def parse(value: object) -> tuple[float, ...]:
+        if not isinstance(value, list) or len(value) != count:
+            raise ValueError(f"must be a list of {count} numbers")
+        return tuple(map(positive_number, value))
+
+    return parse
 
 
 def true_or_false(value: object) -> bool:
@@ -83,38 +116,72 @@ def as_written(stated: dict[str, object]) -> str:
 
 
 def describes_a_model(content: Json) -> bool:
-    return _MIXER in content or any(key in content for keys in _KEYS.values() for key in keys)
+    known = {_MIXER, "norm_before_gate", *(key for keys in _KEYS.values() for key in keys)}
+    return bool(content.keys() & known - set(_KEYS["rope_type"]))
 
 
 class Config:
     def __init__(self, content: Json, path: Path, warn: Callable[[str], None]) -> None:
-        self._path, self._warn = path, warn
-        mixer = content.get(_MIXER) or {}
-        if not isinstance(mixer, dict):
-            raise self.error(f"{_MIXER} must be an object")
-        entries = content | {f"{_MIXER}.{key}": value for key, value in mixer.items()}
+        self._path, self._warn, self._remarks = path, warn, set[str]()
+        entries = dict(content)
+        for outer in _MIXER, *_ROTARY:
+            if not isinstance(inner := content.get(outer) or {}, dict):
+                raise self.error(f"{outer} must be an object")
+            entries |= {f"{outer}.{key}": value for key, value in inner.items()}
         self._entries = {key: value for key, value in entries.items() if value is not None}
         for key, name in self.stated("family").items():
             if str(name) not in _FAMILIES:
-                raise self.error(f"{key} {str(name)[:60]!r} is not mamba, falcon_mamba or mamba2")
-        for name, allowed in _ONLY_VALUES.items():
-            for key, value in self._under(name).items():
+                known = ", ".join(MODEL_TYPES)
+                raise self.error(f"{key} {str(name)[:60]!r} is not one of {known}")
+        # The tensors and the other keys decide among the types that have only Mamba blocks.
+        self.hybrid = next((n for n in self.families().values() if n not in MAMBA_ONLY), None)
+        self.model_type = MODEL_TYPES[self.hybrid or "mamba"]
+        self.refuse_other_values(_ONLY_VALUES)
+        if self.hybrid:
+            self._refuse_other_hybrids()
+
+    def refuse_other_values(self, only: dict[str, tuple[object, ...]]) -> None:
+        for name, allowed in only.items():
+            for key, value in self.stated(name).items():
                 if value not in allowed:
                     raise self.error(f"{as_written({key: value})} is not supported")
+
+    def _refuse_other_hybrids(self) -> None:
+        self.refuse_other_values(_ONLY_HYBRID_VALUES)
+        for other in MODEL_TYPES.values():
+            foreign = other.own_keys.keys() - self.model_type.own_keys.keys()
+            factors = (key for key in foreign if "multiplier" in key or "scaling" in key)
+            self.refuse_other_values({key: (other.own_keys[key],) for key in sorted(factors)})
+        for key, kinds in self.stated("layer_kinds").items():
+            listed = map(str, kinds) if isinstance(kinds, list) else [str(kinds)]
+            if unknown := sorted(set(listed) - _LAYER_KINDS):
+                raise self.error(f"{key} has {unknown[0][:60]!r}, which is not supported")
+
+    def refuse_scaled_rotary(self) -> None:
+        """A scaling that names no type is known by its other keys."""
+        plain = {"rope_theta", "partial_rotary_factor", *_KEYS["rope_type"]}
+        self.refuse_other_values({"rope_type": ("default",)})
+        for key, value in self._entries.items():
+            outer, _, inner = key.partition(".")
+            if outer in _ROTARY and inner and inner not in plain:
+                raise self.error(f"{as_written({key: value})} is not supported")
 
     def error(self, complaint: str) -> InputError:
         return InputError(f"{self._path}: {complaint}")
 
     def warn(self, remark: str) -> None:
-        self._warn(f"{self._path}: {remark}")
+        if remark not in self._remarks:  # every layer of a hybrid may give the same
+            self._remarks.add(remark)
+            self._warn(f"{self._path}: {remark}")
 
     def _under(self, *names: str) -> dict[str, object]:
-        keys = (key for name in names for key in (name, f"{_MIXER}.{name}"))
+        prefixes = "", *(f"{outer}." for outer in (_MIXER, *_ROTARY))
+        keys = (prefix + name for name in names for prefix in prefixes)
         return {key: self._entries[key] for key in keys if key in self._entries}
 
     def stated(self, setting: str) -> dict[str, object]:
         """Gives every key that gives this setting, with its value as written."""
-        return self._under(*_KEYS[setting])
+        return self._under(*_KEYS.get(setting, (setting,)))
 
     def value(self, setting: str, parse: Callable[[object], Value], default: Value) -> Value:
         """Gives the one value on which all of a setting's keys agree."""
@@ -127,6 +194,14 @@ class Config:
         if len(values) > 1:
             raise self.error(f"{as_written(self.stated(setting))} disagree: keep the right one")
         return values.pop() if values else default
+
+    def own(self, key: str, parse: Callable[[object], Value], otherwise: Value) -> Value:
+        """Reads a key that only some types obey. For the other types, it gives `otherwise`."""
+        defaults = self.model_type.own_keys
+        return self.value(key, parse, parse(defaults[key])) if key in defaults else otherwise
+
+    def factor(self, key: str) -> float:
+        return self.own(key, positive_number, 1.0)
 
     def families(self) -> dict[str, str]:
         """Gives the family that each key names."""

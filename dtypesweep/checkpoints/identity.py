@@ -5,6 +5,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from dataclasses import fields, is_dataclass
 
 import numpy as np
 
@@ -12,16 +13,31 @@ from dtypesweep.arrays import WORD_MASK, hash_words
 from dtypesweep.errors import InputError
 from dtypesweep.parallel import row_blocks, thread_map
 from dtypesweep.spec.architecture import Architecture
+from dtypesweep.spec.blocks import Mamba, Mamba2, Recurrent
 from dtypesweep.spec.master import MasterTensor
+from dtypesweep.spec.model_types import MAMBA_ONLY
 
 
-def _settings(model: Architecture) -> tuple[object, ...]:
-    sizes = model.width, model.inner, model.layers, model.vocabulary, model.states, model.taps
-    mixer = model.rank, model.heads, model.groups, model.tied, model.bias, model.conv_bias
-    limits = model.epsilon, model.mixer_epsilon, model.delta_limit
-    # A further setting is hashed only where it is in use, so that other identities stay.
-    further = ["norm_before_gate"] if model.norm_before_gate else []
+def _mamba_settings(model: Architecture) -> tuple[object, ...]:
+    """Gives the settings of a model of only Mamba blocks, in the order that was released."""
+    block = model.blocks(Recurrent)[0]
+    second = block if isinstance(block, Mamba2) else Mamba2()
+    sizes = model.width, block.inner, model.depth, model.vocabulary, block.states, block.taps
+    rank = block.rank if isinstance(block, Mamba) else 0
+    mixer = rank, second.heads, second.groups, model.tied, bool(block.biased), block.conv_bias
+    limits = model.epsilon, model.mixer_epsilon, second.delta_limit
+    further = ["norm_before_gate"] if second.norm == "before_gate" else []
     return model.family, *sizes, *mixer, *limits, *further
+
+
+def _described(value: object) -> object:
+    """Leaves out fields that have their defaults, so that adding a field changes no identity."""
+    if isinstance(value, tuple):
+        return [*map(_described, value)]
+    if not is_dataclass(value):
+        return value
+    held = ((part, getattr(value, part.name)) for part in fields(value) if part.compare)
+    return {part.name: _described(own) for part, own in held if own != part.default}
 
 
 def _content_hash(tensor: MasterTensor, source: str) -> int:
@@ -37,5 +53,6 @@ def _content_hash(tensor: MasterTensor, source: str) -> int:
 def checkpoint_identity(
     architecture: Architecture, tensors: Iterable[MasterTensor], source: str
 ) -> str:
-    content = _settings(architecture), [_content_hash(tensor, source) for tensor in tensors]
+    describe = _mamba_settings if architecture.family in MAMBA_ONLY else _described
+    content = describe(architecture), [_content_hash(tensor, source) for tensor in tensors]
     return f"{architecture.family}:{hashlib.sha256(repr(content).encode()).hexdigest()[:16]}"

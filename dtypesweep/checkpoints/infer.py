@@ -1,25 +1,21 @@
 """A checkpoint's architecture. The tensors decide what they can, and the config gives the rest."""
 
-import math
-import re
-from dataclasses import replace
-
 from dtypesweep.checkpoints.config import (
     Config,
     as_written,
     positive_integer,
-    rising_pair,
     small_number,
     true_or_false,
 )
+from dtypesweep.checkpoints.infer_blocks import Held, infer_branch
 from dtypesweep.errors import InputError
-from dtypesweep.spec.architecture import EMBEDDING, HEAD, Architecture, Shapes, layer_prefix
+from dtypesweep.spec.architecture import Architecture, Layer, Sublayer
+from dtypesweep.spec.blocks import Attention, Block, Experts, Mlp, Recurrent
+from dtypesweep.spec.model_types import MODEL_TYPES, Branches, ModelType
+from dtypesweep.spec.tensors import HEAD, Shapes, layer_of
 
-_LAYER = re.compile(r"backbone\.layers\.(\d+)\.")
-_MIXER = f"{layer_prefix(0)}mixer."
 _LIMITS = {"states": 512, "taps": 32, "width": 1 << 16, "inner": 1 << 18, "vocabulary": 1 << 24}
-# Mamba-2's default in every dialect.
-_USUAL_STATES = 128
+_LIMITS |= {"head_width": 256, "count": 1024}
 
 
 def _normalises_selection(config: Config) -> bool:
@@ -50,97 +46,86 @@ def _family(config: Config, is_mamba2: bool) -> str:
     return family
 
 
-def _groups(config: Config, heads: int, all_states: int) -> int:
-    """The tensors show only groups × states, and that the groups share the heads evenly."""
-    divisor = math.gcd(heads, all_states)
-    possible = [count for count in range(1, divisor + 1) if divisor % count == 0]
-    groups, states = (config.value(name, positive_integer, 0) for name in ("groups", "states"))
-    fitting = [n for n in possible if groups in (0, n) and states in (0, all_states // n)]
-    if not fitting:
-        stated = as_written(config.stated("groups") | config.stated("states"))
-        raise config.error(
-            f"{stated} cannot fit the tensors, which have {heads} heads "
-            f"and groups × states = {all_states}"
-        )
-    if len(fitting) == 1:
-        return fitting[0]
-    assumed = next((n for n in fitting if n * _USUAL_STATES == all_states), 1)
-    config.warn(
-        f"it states neither n_groups nor state_size, and the tensors allow {fitting} groups. "
-        f"{assumed} is assumed; if that is wrong, so is every figure: add n_groups"
-    )
-    return assumed
+def _layer(model_type: ModelType, held: Held, config: Config) -> Layer:
+    def evidence(branches: Branches) -> tuple[int, int]:
+        """The choice with the most tensors present wins, so that a lost one is missed by name."""
+        wanted = (f"{name}.{own}" for name, kind in branches.items() for own in kind.tensors(1))
+        return sum(name in held for name in wanted), -len(branches)
+
+    def sublayer(norm: str, choices: tuple[Branches, ...]) -> Sublayer:
+        branches = max(choices, key=evidence).items()
+        return Sublayer(norm, tuple(infer_branch(*each, held, config) for each in branches))
+
+    return tuple(sublayer(*each) for each in model_type.sublayers.items())
 
 
 def infer_architecture(shapes: Shapes, config: Config, source: str) -> Architecture:
-    def size(name: str, axis: int, dimensions: int) -> int:
-        if name not in shapes:
-            raise InputError(f"{source} has no tensor {name!r}")
-        if len(shapes[name]) != dimensions:
-            raise InputError(f"{source}: {name!r} has the wrong shape, {list(shapes[name])}")
-        return shapes[name][axis]
-
-    is_mamba2 = len(shapes.get(f"{_MIXER}A_log", ())) == 1
-    found = Architecture(
-        _family(config, is_mamba2),
-        width=size(EMBEDDING, 1, 2),
-        inner=size(f"{_MIXER}out_proj.weight", 1, 2),
-        layers=len({layer[1] for name in shapes if (layer := _LAYER.match(name))}),
-        vocabulary=size(EMBEDDING, 0, 2),
-        taps=size(f"{_MIXER}conv1d.weight", 2, 3),
-        tied=HEAD not in shapes,
-        bias=f"{_MIXER}in_proj.bias" in shapes,
-        conv_bias=f"{_MIXER}conv1d.bias" in shapes,
-        epsilon=config.value("epsilon", small_number, 1e-5),
-        mixer_epsilon=config.value("mixer_epsilon", small_number, 1e-6),
-    )
-    if is_mamba2:
-        heads, channels = size(f"{_MIXER}A_log", 0, 1), size(f"{_MIXER}conv1d.weight", 0, 3)
-        if channels < found.inner + 2 or found.inner % heads:
-            sizes = f"{heads} heads, {found.inner} channels and a convolution of {channels}"
-            raise InputError(f"{source}: {sizes} make no Mamba-2 layer that is computed here")
-        all_states = (channels - found.inner) // 2
-        groups = _groups(config, heads, all_states)
-        found = replace(
-            found,
-            heads=heads,
-            groups=groups,
-            states=all_states // groups,
-            delta_limit=config.value("delta_limit", rising_pair, found.delta_limit),
-            norm_before_gate=config.norm_before_gate(),
-        )
+    names, held = config.model_type.names, Held(shapes, source)
+    layers, depth = held.within(f"{names.root}.layers"), len({*map(layer_of, shapes)} - {None})
+    vocabulary, width = held.shape(f"{names.root}.{names.embedding}.weight", 2)
+    epsilon = config.value("epsilon", small_number, config.model_type.epsilon)
+    if family := config.hybrid:
+        found = [_layer(config.model_type, layers.within(str(i)), config) for i in range(depth)]
     else:
-        states, rank = size(f"{_MIXER}A_log", 1, 2), size(f"{_MIXER}dt_proj.weight", 1, 2)
-        found = replace(found, states=states, rank=rank)
-        if config.value("delta_limit", rising_pair, found.delta_limit) != found.delta_limit:
-            config.warn(f"{as_written(config.stated('delta_limit'))} applies only to Mamba-2")
-    _check_shapes(found, shapes, source)
-    _warn_of_absences(found, config)
-    return found
+        family = _family(config, len(shapes.get(f"{layers.prefix}0.mixer.A_log", ())) == 1)
+        found = [_layer(MODEL_TYPES[family], layers.within("0"), config)] * depth
+    architecture = Architecture(
+        family,
+        width,
+        vocabulary,
+        tuple(found),
+        tied=HEAD not in shapes,
+        epsilon=epsilon,
+        mixer_epsilon=epsilon
+        if config.hybrid
+        else config.value("mixer_epsilon", small_number, 1e-6),
+        embedding_factor=config.factor("embedding_multiplier"),
+        logit_factor=config.factor("lm_head_multiplier") / config.factor("logits_scaling"),
+        names=names,
+        context=config.value("max_position_embeddings", positive_integer, None)
+        if config.hybrid
+        else None,
+    )
+    _check_shapes(architecture, shapes, source)
+    _warn_of_absences(architecture, config)
+    return architecture
 
 
 def _check_shapes(architecture: Architecture, shapes: Shapes, source: str) -> None:
-    for name, limit in _LIMITS.items():
-        if (size := getattr(architecture, name)) > limit:
-            raise InputError(f"{source}: {name} is {size}, and the limit is {limit}")
-    expected = architecture.shapes()
-    for name, shape in expected.items():
+    for part in architecture, *architecture.blocks(Block):
+        for name, limit in _LIMITS.items():
+            if (size := getattr(part, name, 0)) > limit:
+                what = "the count of experts" if name == "count" else name
+                raise InputError(f"{source}: {what} is {size}, and the limit is {limit}")
+    for name, spec in architecture.tensors.items():
         if name not in shapes:
             raise InputError(f"{source} has no tensor {name!r}")
-        if shapes[name] != shape:
-            raise InputError(f"{source}: {name!r} is {list(shapes[name])}, not {list(shape)}")
-    if unknown := sorted(shapes.keys() - expected.keys()):
+        if shapes[name] != spec.shape:
+            raise InputError(f"{source}: {name!r} is {list(shapes[name])}, not {list(spec.shape)}")
+    if unknown := sorted(shapes.keys() - architecture.tensors.keys()):
         raise InputError(f"{source}: {unknown[0]!r} is no part of a {architecture.family} model")
 
 
 def _warn_of_absences(architecture: Architecture, config: Config) -> None:
     """Published configs hold stale sizes, but these may mean that tensors have been lost."""
-    shown = {
-        "layers": f"{architecture.layers} layer(s)",
-        "bias": "biases on the projections" if architecture.bias else "no bias on the projections",
-        "conv_bias": f"{'a' if architecture.conv_bias else 'no'} bias on the convolution",
-    }
-    for setting, fact in shown.items():
-        held = getattr(architecture, setting)
-        if wrong := {key: value for key, value in config.stated(setting).items() if value != held}:
+
+    def compare(setting: str, fact: str, *held: object) -> None:
+        if wrong := {
+            key: value for key, value in config.stated(setting).items() if value not in held
+        }:
             config.warn(f"{as_written(wrong)}, but the weights have {fact}, and they decide")
+
+    def compare_bias(setting: str, where: str, has_bias: list[bool]) -> None:
+        for held in set(has_bias):
+            compare(setting, f"{'a' if held else 'no'} bias on {where}", held)
+
+    blocks = architecture.blocks
+    compare("layers", f"{architecture.depth} layer(s)", architecture.depth)
+    compare_bias("bias", "the projections", ["in_proj" in b.biased for b in blocks(Recurrent)])
+    compare_bias("conv_bias", "the convolution", [b.conv_bias for b in blocks(Recurrent)])
+    compare_bias("attention_bias", "attention", [bool(b.biased) for b in blocks(Attention)])
+    compare_bias("mlp_bias", "an MLP", [bool(b.biased) for b in blocks(Mlp)])
+    counts = {block.count for block in blocks(Experts)}
+    # Where experts are a kind of layer, as in Nemotron, a config counts them even if it has none.
+    if counts or len(architecture.layers[0]) > 1:
+        compare("experts", f"{min(counts, default='no')} experts", *counts or (0, 1))

@@ -8,8 +8,9 @@ from dtypesweep.checkpoints.checkpoint import load_checkpoint
 from dtypesweep.checkpoints.locate import Location, locate
 from dtypesweep.checkpoints.repository import Hub, is_hub_id
 from dtypesweep.errors import InputError, suggest
+from dtypesweep.spec.drawn import seeded_master
 from dtypesweep.spec.master import Master
-from dtypesweep.spec.presets import PRESETS, seeded_master
+from dtypesweep.spec.presets import PRESETS
 from dtypesweep.spec.smoke import DEFAULT_WIDTH, smoke_master
 
 

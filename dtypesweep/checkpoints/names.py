@@ -5,20 +5,17 @@ from collections.abc import Callable, Iterable, Mapping
 
 from dtypesweep.checkpoints.tensor_file import FloatTensor, OtherTensor
 from dtypesweep.errors import InputError
-from dtypesweep.spec.architecture import EMBEDDING, FINAL_NORM, HEAD
+from dtypesweep.spec.model_types import MODEL_TYPES
 
 _BACKBONE = "backbone."
 # Parts that can stand anywhere in a name: from torch.compile, FSDP, activation checkpointing,
 # and a module that was pickled whole.
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 _WRAPPERS |= {"_modules", "_parameters", "_buffers"}
-_SYNONYMS = {
-    "backbone.embedding.weight": EMBEDDING,
-    "backbone.embed_tokens.weight": EMBEDDING,
-    "backbone.norm.weight": FINAL_NORM,
-    "backbone.lm_head.weight": HEAD,
-}
-_A_LAYER = re.compile(r"(|.*\.)layers\.\d+\.mixer\.A_log")
+_EMBEDDINGS = "embedding", "embeddings", "embed_tokens"
+_FINAL_NORMS = "norm", "norm_f", "final_layernorm"
+# Layers that predict further tokens, and constants that follow from the config.
+_UNUSED = re.compile(r"(^|\.)(mtp\.|rotary_emb\.inv_freq$|mup_vector$)")
 # What a trainer saves beside the weights, some of it under the weights' own names.
 _TRAINING_STATE = re.compile(
     r"(^|[._])(opt|optim|optimizers?|schedulers?|scaler|rng|random|callbacks|ema|swa|avg|grads?)[._]",
@@ -35,17 +32,21 @@ def _unwrapped(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
-def _backbone_prefix(names: list[str], source: str, warn: Callable[[str], None]) -> str:
+def _backbone_prefix(
+    names: list[str], hybrid: str | None, source: str, warn: Callable[[str], None]
+) -> str:
     """Gives what stands before `layers.0` in the model's names."""
     if adapter := next((name for name in names if ".lora_" in name), None):
         raise InputError(
             f"{source} holds a LoRA adapter ({adapter[:120]!r}): merge it into its base model, "
             "as with PEFT's merge_and_unload, and save that"
         )
-    prefixes = list({found[1]: None for name in names if (found := _A_LAYER.fullmatch(name))})
+    sign = f"{next(iter(MODEL_TYPES[hybrid].sublayers))}.weight" if hybrid else "mixer.A_log"
+    a_layer = re.compile(rf"(|.*\.)layers\.\d+\.{re.escape(sign)}")
+    prefixes = list({found[1]: None for name in names if (found := a_layer.fullmatch(name))})
     if not prefixes:
         raise InputError(
-            f"{source} has no Mamba layer (a tensor such as 'layers.0.mixer.A_log'); "
+            f"{source} has no {hybrid or 'Mamba'} layer (a tensor such as 'layers.0.{sign}'); "
             f"it has {_some(names) or 'no tensors'}"
         )
     if len(prefixes) == 1:
@@ -58,10 +59,19 @@ def _backbone_prefix(names: list[str], source: str, warn: Callable[[str], None])
 
 
 def find_model(
-    held: Mapping[str, FloatTensor | OtherTensor], source: str, warn: Callable[[str], None]
+    held: Mapping[str, FloatTensor | OtherTensor],
+    hybrid: str | None,
+    source: str,
+    warn: Callable[[str], None],
 ) -> dict[str, FloatTensor]:
     """Keeps unknown tensors that lie within the model, so that they can be refused by name."""
-    prefix = _backbone_prefix([*map(_unwrapped, held)], source, warn)
+    held = {name: tensor for name, tensor in held.items() if not (hybrid and _UNUSED.search(name))}
+    prefix = _backbone_prefix([*map(_unwrapped, held)], hybrid, source, warn)
+    ours = MODEL_TYPES[hybrid or "mamba"].names
+    usual = dict.fromkeys(_EMBEDDINGS, ours.embedding) | dict.fromkeys(
+        _FINAL_NORMS, ours.final_norm
+    )
+    synonyms = {f"{name}.weight": f"{own}.weight" for name, own in usual.items()}
     parts = prefix.split(".")[:-1]
     levels: list[str] = [
         "".join(f"{part}." for part in parts[:count]) for count in range(len(parts) + 1)
@@ -79,8 +89,8 @@ def find_model(
         elif isinstance(tensor, OtherTensor) and "." not in rest:
             continue  # such as a count of steps
         elif within == prefix:
-            name = _SYNONYMS.get(_BACKBONE + rest, _BACKBONE + rest)
-        elif within + _BACKBONE == prefix and "." in rest:
+            name = f"{ours.root}.{synonyms.get(rest, rest)}"
+        elif prefix in (within + _BACKBONE, f"{within}{ours.root}.") and "." in rest:
             name = rest  # a head of another kind
         else:
             unread += [] if isinstance(tensor, OtherTensor) else [name]

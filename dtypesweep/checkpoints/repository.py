@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dtypesweep.errors import InputError
 from dtypesweep.files import reading
-from dtypesweep.spec.architecture import Shapes
+from dtypesweep.spec.tensors import Shapes
 
 
 class Repository(ABC):

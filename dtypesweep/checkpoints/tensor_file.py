@@ -84,6 +84,12 @@ class FileTensor:
         """Counts the elements from the first to the last, gaps included."""
         return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
 
+    def matrix(self, index: int, first_row: int, rows: int) -> "FileTensor":
+        """Gives some rows of one matrix of a stack."""
+        skipped = index * self.strides[0] + first_row * self.strides[1]
+        start = self.start + skipped * element_type(self.type_name).itemsize
+        return replace(self, start=start, shape=(rows, self.shape[2]), strides=self.strides[1:])
+
     def _load(self) -> Array:
         element = element_type(self.type_name)
         content = self.file.read(self.start, self.extent * element.itemsize)
@@ -114,6 +120,9 @@ class RemoteTensor:
     """A tensor on a hub, of which only the header has been fetched."""
 
     shape: tuple[int, ...]
+
+    def matrix(self, index: int, first_row: int, rows: int) -> "RemoteTensor":
+        return RemoteTensor((rows, self.shape[2]))
 
     def rows(self, rows: slice) -> Array:
         raise AssertionError("a dry run reads no weights")

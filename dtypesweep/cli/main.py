@@ -18,6 +18,7 @@ from dtypesweep.cli.doctor import doctor
 from dtypesweep.cli.list_dtypes import list_dtypes
 from dtypesweep.cli.quantize import quantize
 from dtypesweep.cli.sensitivity import sensitivity
+from dtypesweep.cli.state import state
 from dtypesweep.errors import DtypesweepError, DtypesweepWarning, InputError, NoGpu, suggest
 from dtypesweep.version import __version__
 
@@ -40,7 +41,17 @@ class _Commands(click.Group, options.Command):
     invoke_without_command=True,
     subcommand_metavar="[COMMAND ...]",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    commands=[list_dtypes, doctor, check, compile_kernels, bench, sensitivity, quantize, compare],
+    commands=[
+        list_dtypes,
+        doctor,
+        check,
+        compile_kernels,
+        bench,
+        sensitivity,
+        state,
+        quantize,
+        compare,
+    ],
 )
 @options.dtypes()
 @options.request("smoke")

@@ -73,7 +73,9 @@ def _overrides(
     return [(pattern.strip(), dtype) for pattern, _, dtype in pairs]
 
 
-def dtypes(default: str = "all") -> Decorator:
+def dtypes(
+    default: str = "all", what: str = "Dtypes, `all` (the 34), `extended` or `gguf`."
+) -> Decorator:
     return click.option(
         "--dtype",
         "-dtype",
@@ -81,7 +83,7 @@ def dtypes(default: str = "all") -> Decorator:
         multiple=True,
         default=[default],
         metavar="NAME[,NAME...]",
-        help=f"Dtypes, `all` (the 34), `extended` or `gguf`. Repeatable.  [default: {default}]",
+        help=f"{what} Repeatable.  [default: {default}]",
     )
 
 
@@ -124,11 +126,12 @@ def _place(device_type: Callable[[str], object], metavar: str) -> Decorator:
 place = _place(int, "N")
 place_or_every_gpu = _place(_device_or_all, "N|all")
 
+_USUAL_WINDOW = "128; smoke: 3"
 INPUT = "seq_len", "batch", "text", "tokenizer", "max_tokens", "calibration"
 REQUEST = *INPUT, "model", "revision", "seed", "scale", "fit"
 
 
-def source(model: str | None) -> Decorator:
+def source(model: str | None, window: str = _USUAL_WINDOW) -> Decorator:
     """Gives the options that name a model and its input."""
     default: dict[str, Any] = {"default": model} if model else {"required": True}
     return _all_of(
@@ -143,7 +146,7 @@ def source(model: str | None) -> Decorator:
         click.option("--text", metavar="FILE", help="Text to score; - is standard input."),
         click.option("--tokenizer", metavar="PATH|HUB_ID", help="[default: the model's]"),
         click.option("--max-tokens", type=int, metavar="N", help="Score only the first N tokens."),
-        click.option("--seq-len", type=int, metavar="N", help="Window.  [default: 128; smoke: 3]"),
+        click.option("--seq-len", type=int, metavar="N", help=f"Window.  [default: {window}]"),
         click.option("--batch", type=int, metavar="N", help="Windows in one forward pass."),
         click.option("--seed", type=int, metavar="N", help="Draws weights and inputs."),
     )
@@ -166,13 +169,13 @@ def fitting(default: str) -> Decorator:
     )
 
 
-def request(model: str | None) -> Decorator:
+def request(model: str | None, window: str = _USUAL_WINDOW) -> Decorator:
     scale = click.option(
         "--scale",
         metavar="tensor|channel|group:N",
         help="What shares a scale.  [default: group:128; smoke: tensor]",
     )
-    return _all_of(source(model), scale, fitting("absmax"))
+    return _all_of(source(model, window), scale, fitting("absmax"))
 
 
 overrides = click.option(

@@ -16,21 +16,12 @@ from dtypesweep.measure.settings import Settings
 from dtypesweep.measure.workload import Workload
 from dtypesweep.models.stored import StoredModel
 from dtypesweep.rounding.calibrator import Calibrator
-from dtypesweep.rounding.spill import Spill
-from dtypesweep.spec.architecture import is_swept, kind_of, layer_of
+from dtypesweep.rounding.spill import RoundedMatrices
+from dtypesweep.spec.master import Master
+from dtypesweep.spec.tensors import kind_of, layer_of
 from dtypesweep.verify.verdict import Status
 
 ALL_MATRICES = "all matrices"
-
-
-@dataclass(frozen=True)
-class Stretch:
-    """Positions `first` to `last` of every window, counted from 0."""
-
-    first: int
-    last: int
-    kl: float
-    format_error: float
 
 
 @dataclass(kw_only=True)
@@ -47,7 +38,7 @@ class PartRow:
     perplexity: float | None = None
     perplexity_stderr: float | None = None
     top1: float | None = None
-    by_position: list[Stretch] = field(default_factory=list)
+    by_position: list[metrics.Stretch] = field(default_factory=list)
     kl_p99: float | None = None
     kl_max: float | None = None
     kl_interval: tuple[float, float] | None = None
@@ -62,15 +53,15 @@ class SensitivityReport(Outcome):
     master_perplexity: float | None = None
 
 
-def _part_of(name: str, by: str) -> str | None:
+def _part_of(master: Master, name: str, by: str) -> str | None:
     kind, layer = kind_of(name), layer_of(name)
-    if not is_swept(name) and kind not in ("A_log", "D", "conv1d"):
+    if master.spec(name).role not in ("matrix", "a_log", "skip", "conv"):
         return None
     return f"layers.{layer}" if by == "layer" and layer is not None else kind
 
 
 def parts_of(workload: Workload, by: str) -> dict[str, list[str]]:
-    """Norms and biases are never rounded. The last part is what a sweep rounds."""
+    """Norms, biases and routers are never rounded. The last part is what a sweep rounds."""
     master = workload.master
     if workload.shape[1] < 2:
         raise InputError("sensitivity needs --seq-len 2 or more")
@@ -78,29 +69,15 @@ def parts_of(workload: Workload, by: str) -> dict[str, list[str]]:
         raise InputError("sensitivity needs a language model: name one with --model")
     parts: dict[str, list[str]] = {}
     for name in master.tensors:
-        if part := _part_of(name, by):
+        if part := _part_of(master, name, by):
             parts.setdefault(part, []).append(name)
     return parts | {ALL_MATRICES: master.matrices}
-
-
-def _by_position(scores: Array) -> list[Stretch]:
-    """Stretches double in length, since a state forgets at about an even rate."""
-    stretches, first, scored = [], 0, scores.shape[1] - 1
-    while first < scored:
-        stop = min(max(4, 2 * first), scored)
-        stretch = scores[:, first:stop]
-        error = np.sqrt(stretch["error_squares"].sum() / (stretch["master_squares"].sum() or 1))
-        stretches.append(
-            Stretch(first, stop - 1, float(stretch["kl"].clip(0).mean()), float(error))
-        )
-        first = stop
-    return stretches
 
 
 def _measure(row: PartRow, evaluation: Evaluation, master_scores: Array | None) -> None:
     for name, value in vars(metrics.language_metrics(evaluation.scores, master_scores)).items():
         setattr(row, name, value)
-    row.by_position = _by_position(evaluation.scores)
+    row.by_position = metrics.by_position(evaluation.scores)
     if row.kl is not None and row.bytes_saved > 0:
         row.kl_per_megabyte = row.kl / row.bytes_saved * 1e6
     row.status, row.message, row.kernel_error = evaluation.outcome
@@ -141,7 +118,7 @@ def sensitivity(
             report.master_perplexity = metrics.perplexity(master_scores)[0]
             if doubt := metrics.chance_warning(master, report.master_perplexity):
                 report.warn(doubt)
-        calibrator, rounded = Calibrator(backend, master, workload.calibration), Spill()
+        calibrator, rounded = Calibrator(backend, master, workload.calibration), RoundedMatrices()
         calibrator.round(models[ALL_MATRICES], rounded)
         for part, model in models.items():
             saved = untouched.model_bytes - model.model_bytes

@@ -44,6 +44,13 @@ def _top(low: Array, high: Array) -> Array:
     return np.maximum(np.abs(low), np.abs(high))
 
 
+def _among_floats(values: Array, mantissa: int, lowest_exponent: int) -> tuple[Array, Array]:
+    binade = np.maximum(values.view(np.int32) & 0x7F800000, 127 + lowest_exponent << 23)
+    step = binade.view(np.float32) * np.float32(2.0**-mantissa)
+    below = np.floor(values / step) * step
+    return below, below + step
+
+
 def _largest_float64_up_to(count: int) -> float:
     return float(count) if int(float(count)) <= count else float(np.nextafter(float(count), 0))
 
@@ -94,6 +101,12 @@ class Element(ABC):
         """Rounds to the nearest levels, which the searches do very often. It may overwrite too."""
         return self.levels(self.nearest(scaled))
 
+    def neighbours(self, scaled: Array) -> tuple[Array, Array]:
+        """Gives the levels on either side, for an element of up to 16 bits."""
+        levels = np.sort(self.levels(np.arange(1 << self.bits, dtype=self.code_type)))
+        place = np.clip(np.searchsorted(levels, scaled), 1, len(levels) - 1)
+        return levels[place - 1], levels[place]
+
     def scales(self, low: Array, high: Array) -> Array:
         """Gives the scales as they are stored."""
         return _top(low, high)
@@ -141,6 +154,10 @@ class Plain(Element):
         with np.errstate(over="ignore", invalid="ignore"):
             return codes.view(self.type_name).real.astype(np.float32)
 
+    def neighbours(self, scaled: Array) -> tuple[Array, Array]:
+        facts = np.finfo(self.type_name)
+        return _among_floats(scaled, int(facts.nmant), int(facts.minexp))
+
 
 @dataclass(frozen=True)
 class Bfloat16(Element):
@@ -161,6 +178,9 @@ class Bfloat16(Element):
     def levels(self, codes: Array) -> Array:
         bits: Array = codes.astype(np.uint32) << 16
         return bits.view(np.float32)
+
+    def neighbours(self, scaled: Array) -> tuple[Array, Array]:
+        return _among_floats(scaled, 7, -126)
 
 
 @dataclass(frozen=True)
@@ -228,6 +248,9 @@ class Minifloat(Element):
 
     def levels(self, codes: Array) -> Array:
         return self._table.take(codes, mode="wrap")
+
+    def neighbours(self, scaled: Array) -> tuple[Array, Array]:
+        return _among_floats(scaled, self.mantissa, 1 - self.bias)
 
 
 @dataclass(frozen=True)
@@ -353,6 +376,10 @@ class _Integer(Element):
         np.minimum(np.maximum(scaled, low, out=scaled), high, out=scaled)
         levels: Array = np.rint(scaled, out=scaled)
         return levels
+
+    def neighbours(self, scaled: Array) -> tuple[Array, Array]:
+        below = np.floor(scaled)
+        return below, below + 1
 
     def _step(self, extent: Array, steps: int) -> Array:
         step: Array = extent.astype(self._arithmetic) / self._arithmetic(steps)

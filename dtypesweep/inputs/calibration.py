@@ -22,7 +22,8 @@ def token_hash(tokens: Array) -> str:
 
 
 def windows_wanted(architecture: Architecture) -> int:
-    return max(_LEAST_TOKENS, _TOKENS_PER_INPUT * architecture.inner) // WINDOW
+    widest = max(spec.shape[1] for spec in architecture.tensors.values() if spec.swept)
+    return max(_LEAST_TOKENS, _TOKENS_PER_INPUT * widest) // WINDOW
 
 
 @dataclass(frozen=True)

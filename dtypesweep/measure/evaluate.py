@@ -19,6 +19,7 @@ from dtypesweep.measure.workload import Workload
 from dtypesweep.models.blocks.smoke import run_smoke
 from dtypesweep.models.language import PASS_ELEMENTS, LanguageModel, Pass, Schedule
 from dtypesweep.models.mounted import MountedWeights
+from dtypesweep.models.state_format import StateFormat
 from dtypesweep.models.stored import StoredModel
 from dtypesweep.reference import blocks as reference_blocks
 from dtypesweep.reference.operators import TOLERANCE, relative_error
@@ -47,10 +48,14 @@ class Evaluation:
 
 
 class Evaluator(ABC):
-    def __init__(self, backend: Backend, workload: Workload, verify: str) -> None:
+    """Models are scored against the master weights, or against `baseline`."""
+
+    def __init__(
+        self, backend: Backend, workload: Workload, verify: str, baseline: StoredModel | None = None
+    ) -> None:
         self._backend, self._workload, self._verify = backend, workload, verify
         self._master_verdict: Verdict | None = None
-        self._master_model = StoredModel.unrounded(workload.master)
+        self._master_model = baseline or StoredModel.unrounded(workload.master)
         self._piece_tokens = workload.shape[0] * workload.shape[1]
 
     def expect(self, models: Iterable[StoredModel]) -> None:
@@ -62,11 +67,11 @@ class Evaluator(ABC):
         """Call this first. With a text, it returns the master's own scores."""
 
     @abstractmethod
-    def _run(self, model: StoredModel) -> Evaluation: ...
+    def _run(self, model: StoredModel, state_format: StateFormat | None) -> Evaluation: ...
 
-    def run(self, model: StoredModel) -> Evaluation:
+    def run(self, model: StoredModel, state_format: StateFormat | None = None) -> Evaluation:
         """Every figure is measured against the master, so a wrong master fails every model."""
-        evaluation = self._run(model)
+        evaluation = self._run(model, state_format)
         verdict, master = evaluation.verdict, self._master_verdict
         if verdict and master and master.failure and not verdict.failure:
             failure = f"with the master weights: {master.failure}"
@@ -75,10 +80,7 @@ class Evaluator(ABC):
 
 
 def smoke_verdict(model: StoredModel, x: Array, y: Array) -> Verdict:
-    weights = reference_layer_weights(model, 0)
-    error = relative_error(
-        y, np.stack([reference_blocks.smoke(sequence, weights) for sequence in x])
-    )
+    error = relative_error(y, reference_blocks.smoke(x, reference_layer_weights(model, 0)))
     failure = None if error <= TOLERANCE else f"output: error {error:.3g} is over {TOLERANCE:g}"
     tokens = x.shape[0] * x.shape[1]
     return Verdict(error, failure, Coverage(1, 1, tokens, tokens))
@@ -93,7 +95,7 @@ class _SmokeEvaluator(Evaluator):
     def _verdict(self, model: StoredModel, y: Array) -> Verdict | None:
         return None if self._verify == "off" else smoke_verdict(model, self._workload.inputs, y)
 
-    def _run(self, model: StoredModel) -> Evaluation:
+    def _run(self, model: StoredModel, state_format: StateFormat | None) -> Evaluation:
         x, weights = self._workload.inputs, MountedWeights(self._backend, model, hashing=True)
         y = run_smoke(weights, x)
         rows, master_rows = (output.reshape(-1, x.shape[2]) for output in (y, self._master_output))
@@ -107,7 +109,7 @@ def hidden_passes(
     """Gives each pass's final hidden states, which last until the next is asked for."""
     backend = network.backend
     with backend.scope():
-        states = network.new_state(1) if schedule.carries_state else None
+        states = network.new_state(1, tokens.shape[1]) if schedule.carries_state else None
         for one_pass in schedule.passes:
             with backend.scope():
                 ids = backend.upload(tokens.reshape(-1, 1)[one_pass.tokens])
@@ -132,8 +134,10 @@ def _hidden_store(tokens: int, width: int) -> Array:
 
 
 class _LanguageEvaluator(Evaluator):
-    def __init__(self, backend: Backend, workload: Workload, verify: str) -> None:
-        super().__init__(backend, workload, verify)
+    def __init__(
+        self, backend: Backend, workload: Workload, verify: str, baseline: StoredModel | None = None
+    ) -> None:
+        super().__init__(backend, workload, verify, baseline)
         self._tokens, architecture = workload.inputs, workload.master.architecture
         windows, length = self._tokens.shape
         self._schedule = Schedule.of(backend, architecture, windows, length, workload.batch)
@@ -142,14 +146,15 @@ class _LanguageEvaluator(Evaluator):
         self._master = LanguageModel(MountedWeights(backend, self._master_model))
         self._master_hidden = _hidden_store(windows * length, architecture.width)
 
-    def _sampled(self, weights: MountedWeights) -> tuple[LanguageModel, VerifySample | None]:
-        first_run = weights.model is self._master_model
-        sample = (
-            None
-            if self._verify == "off"
-            else VerifySample(weights, self._schedule, self._verify, first_run)
-        )
-        return LanguageModel(weights, sample), sample
+    def _sampled(
+        self, weights: MountedWeights, state_format: StateFormat | None = None
+    ) -> tuple[LanguageModel, VerifySample | None]:
+        first_run, sample = self._master_verdict is None, None
+        if self._verify != "off":
+            sample = VerifySample(
+                weights, self._schedule, self._verify, first_run, bool(state_format)
+            )
+        return LanguageModel(weights, sample, state_format), sample
 
     def run_master(self) -> Array | None:
         network, sample = self._sampled(self._master.weights)
@@ -161,9 +166,9 @@ class _LanguageEvaluator(Evaluator):
         self._master_verdict = sample.verdict if sample else None
         return scores.reshape(self._tokens.shape) if self._workload.has_text else None
 
-    def _run(self, model: StoredModel) -> Evaluation:
+    def _run(self, model: StoredModel, state_format: StateFormat | None) -> Evaluation:
         weights = MountedWeights(self._backend, model, hashing=True)
-        network, sample = self._sampled(weights)
+        network, sample = self._sampled(weights, state_format)
         with closing(hidden_passes(network, self._schedule, self._tokens)) as passes:
             scores = np.concatenate([self._score(network, *each) for each in passes])
         verdict = sample.verdict if sample else None
@@ -172,20 +177,21 @@ class _LanguageEvaluator(Evaluator):
     def _score(self, network: LanguageModel, one_pass: Pass, hidden: Tensor) -> Array:
         backend, vocabulary = self._backend, network.architecture.vocabulary
         scores = []
-        with network.head() as head, self._master.head() as master:
+        with network.holding_head(), self._master.holding_head():
             for piece, rows in network.logit_blocks(one_pass):
                 with backend.scope():
                     ops, count = network.watcher.outside_layers(piece), rows.stop - rows.start
                     logits, master_logits = (backend.empty(count, vocabulary) for _ in range(2))
-                    ops.linear(hidden[rows, :], head.matrices["head"], logits)
+                    ops.linear(hidden[rows, :], network.head, logits)
                     master_hidden = backend.upload(self._master_hidden[one_pass.tokens][rows])
-                    backend.linear(master_hidden, master.matrices["head"], master_logits)
+                    backend.linear(master_hidden, self._master.head, master_logits)
                     targets = backend.upload(self._targets[one_pass.tokens][rows])
                     scores.append(ops.score(logits, master_logits, targets))
         return np.concatenate(scores)
 
 
-def evaluator(backend: Backend, workload: Workload, verify: str) -> Evaluator:
-    return (_SmokeEvaluator if workload.master.is_smoke else _LanguageEvaluator)(
-        backend, workload, verify
-    )
+def evaluator(
+    backend: Backend, workload: Workload, verify: str, baseline: StoredModel | None = None
+) -> Evaluator:
+    kind = _SmokeEvaluator if workload.master.is_smoke else _LanguageEvaluator
+    return kind(backend, workload, verify, baseline)

@@ -114,6 +114,30 @@ def language_metrics(scores: Array, master_scores: Array | None) -> LanguageMetr
     return metrics
 
 
+@dataclass(frozen=True)
+class Stretch:
+    """Positions `first` to `last` of every window, counted from 0."""
+
+    first: int
+    last: int
+    kl: float
+    format_error: float
+
+
+def by_position(scores: Array) -> list[Stretch]:
+    """Stretches double in length, since a state forgets at about an even rate."""
+    stretches, first, scored = [], 0, scores.shape[1] - 1
+    while first < scored:
+        stop = min(max(4, 2 * first), scored)
+        stretch = scores[:, first:stop]
+        error = np.sqrt(stretch["error_squares"].sum() / (stretch["master_squares"].sum() or 1))
+        stretches.append(
+            Stretch(first, stop - 1, float(stretch["kl"].clip(0).mean()), float(error))
+        )
+        first = stop
+    return stretches
+
+
 def chance_warning(master: Master, perplexity: float | None) -> str | None:
     """Rounding a model that predicts nothing says nothing about the formats."""
     vocabulary = master.architecture.vocabulary

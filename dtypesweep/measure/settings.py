@@ -22,6 +22,7 @@ class Settings(TypedDict, total=False):
     verify: str
     dtype: str
     by: str
+    weights: str
     op: str
     shape: tuple[int, ...]
     iterations: int

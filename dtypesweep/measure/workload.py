@@ -78,6 +78,8 @@ class WorkloadRequest:
     calibration: PathLike | None = None
     # `quantize` calibrates to choose a mix, samples text to score, and writes the tokenizer.
     for_quantize: bool = False
+    # `state` draws from the seed too, to round stochastically.
+    rounds_stochastically: bool = False
 
     def __post_init__(self) -> None:
         check_integer(
@@ -127,7 +129,8 @@ class WorkloadRequest:
         """Gives None where nothing is drawn."""
         if master.is_smoke:
             return effective_seed(master.architecture.width, self.seed)
-        if master.random or self.text is None or (self._calibrates and self.calibration is None):
+        samples_text = self._calibrates and self.calibration is None
+        if master.random or self.text is None or samples_text or self.rounds_stochastically:
             return self.seed or 0
         if self.seed is not None:
             raise InputError(f"{option('seed')} has nothing to draw with a checkpoint and a text")

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dtypesweep.backends.base import Backend
-from dtypesweep.backends.operators import Operators, Tensor
+from dtypesweep.backends.operators import Matrix, Operators, Tensor
 from dtypesweep.models.blocks.layer import run_layer
 from dtypesweep.models.blocks.parts import LayerState
-from dtypesweep.models.mounted import MountedBlock, MountedWeights
+from dtypesweep.models.mounted import MountedWeights
+from dtypesweep.models.state_format import StateFormat
 from dtypesweep.parallel import spans
-from dtypesweep.spec.architecture import EMBEDDING, FINAL_NORM, Architecture
+from dtypesweep.spec.architecture import Architecture
+from dtypesweep.spec.blocks import Recurrent
 
 # Floats of hidden state in a pass, and of recurrent state in a piece.
 PASS_ELEMENTS = 1 << 26
@@ -19,7 +21,7 @@ _STATE_ELEMENTS = 1 << 26
 
 @dataclass(frozen=True)
 class Piece:
-    """Tokens that go through a layer at once: whole windows, or a stretch of one_pass."""
+    """Tokens that go through a layer at once: whole windows, or a stretch of one."""
 
     start: int
     stop: int
@@ -64,10 +66,8 @@ class Schedule:
                 for part in spans(start + length, most, start)
             ]
         else:
-            fitting = min(
-                most // length,
-                max(1, _STATE_ELEMENTS // (architecture.inner * architecture.states)),
-            )
+            states = max((b.inner * b.states for b in architecture.blocks(Recurrent)), default=1)
+            fitting = min(most // length, max(1, _STATE_ELEMENTS // states))
             pieces = [
                 Piece(span.start * length, span.stop * length, span.stop - span.start)
                 for span in spans(windows, min(batch or fitting, fitting))
@@ -97,48 +97,67 @@ class Watcher:
 
 
 class LanguageModel:
-    def __init__(self, weights: MountedWeights, watcher: Watcher | None = None) -> None:
+    def __init__(
+        self,
+        weights: MountedWeights,
+        watcher: Watcher | None = None,
+        state_format: StateFormat | None = None,
+    ) -> None:
         self.weights, self.backend = weights, weights.backend
-        self._master = weights.model.master
+        self._master, self._state_format = weights.model.master, state_format
         self.architecture = self._master.architecture
         self.watcher = watcher or Watcher(self.backend)
 
-    def new_state(self, sequences: int) -> list[LayerState]:
-        layers = range(self.architecture.layers)
-        return [LayerState.empty(self.backend, self.architecture, sequences) for _ in layers]
+    def new_state(self, sequences: int, window: int) -> list[LayerState]:
+        layers = self.architecture.layers
+        return [LayerState.empty(self.backend, layer, sequences, window) for layer in layers]
+
+    def embed(self, ops: Operators, ids: Tensor, x: Tensor) -> None:
+        """Needs the embedding to be mounted."""
+        ops.embed(self.weights.matrices[self.architecture.embedding], ids, x)
+        if (factor := self.architecture.embedding_factor) != 1:
+            ops.scale_add(x, factor, None, x)
+
+    def finish(self, ops: Operators, x: Tensor) -> None:
+        """Needs the final norm to be mounted. The logits' factor goes here, where it is cheap."""
+        architecture = self.architecture
+        ops.rmsnorm(x, self.weights.tensors[architecture.final_norm], x, architecture.epsilon)
+        if architecture.logit_factor != 1:
+            ops.scale_add(x, architecture.logit_factor, None, x)
+
+    def _run_layer(self, index: int, piece: Piece, x: Tensor, state: LayerState | None) -> None:
+        with self.backend.scope(), self.watcher.layer(index, piece, x) as ops:
+            layer, window = self.architecture.layers[index], x.shape[0] // piece.sequences
+            state = state or LayerState.empty(ops, layer, piece.sequences, window)
+            if piece.fresh:
+                state.reset(ops)
+            if self._state_format:
+                state = replace(state, rounding=self._state_format.rounding(index, piece.start))
+            run_layer(ops, self.weights, index, x, state)
 
     def hidden(self, ids: Tensor, one_pass: Pass, states: list[LayerState] | None = None) -> Tensor:
-        """Gives the final, normalised hidden states of a pass. `ids` is an uploaded column."""
-        backend, architecture = self.backend, self.architecture
-        x = backend.empty(ids.shape[0], architecture.width)
+        """Gives what the head takes, for a pass. `ids` is an uploaded column."""
+        architecture, outside = self.architecture, self.watcher.outside_layers
+        x = self.backend.empty(ids.shape[0], architecture.width)
         pieces = [(piece, x[one_pass.rows(piece), :]) for piece in one_pass.pieces]
-        with self.weights.block({"table": EMBEDDING}) as weights:
+        with self.weights.holding([architecture.embedding]):
             for piece, rows in pieces:
-                self.watcher.outside_layers(piece).embed(
-                    weights.matrices["table"], ids[one_pass.rows(piece), :], rows
-                )
-        for index in range(architecture.layers):
-            with self.weights.block(self._master.layer(index)) as weights:
+                self.embed(outside(piece), ids[one_pass.rows(piece), :], rows)
+        for index in range(architecture.depth):
+            with self.weights.holding_layer(index):
                 for piece, rows in pieces:
-                    with backend.scope(), self.watcher.layer(index, piece, rows) as ops:
-                        state = (
-                            states[index]
-                            if states
-                            else LayerState.empty(ops, architecture, piece.sequences)
-                        )
-                        if piece.fresh:
-                            state.reset(ops)
-                        run_layer(ops, architecture, weights, rows, state)
-        with self.weights.block({"weight": FINAL_NORM}) as weights:
+                    self._run_layer(index, piece, rows, states[index] if states else None)
+        with self.weights.holding([architecture.final_norm]):
             for piece, rows in pieces:
-                self.watcher.outside_layers(piece).rmsnorm(
-                    rows, weights.tensors["weight"], rows, architecture.epsilon
-                )
+                self.finish(outside(piece), rows)
         return x
 
-    def head(self) -> AbstractContextManager[MountedBlock]:
-        """Gives a context in which the head is mounted, as `matrices["head"]`."""
-        return self.weights.block({"head": self._master.head})
+    def holding_head(self) -> AbstractContextManager[None]:
+        return self.weights.holding([self._master.head])
+
+    @property
+    def head(self) -> Matrix:
+        return self.weights.matrices[self._master.head]
 
     def logit_blocks(self, one_pass: Pass) -> Iterator[tuple[Piece, slice]]:
         """Cuts the rows of a pass into blocks whose logits fit in memory."""

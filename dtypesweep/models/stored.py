@@ -1,5 +1,6 @@
 """A model in a dtype: master weights, and how each matrix is to be stored."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 
@@ -11,8 +12,8 @@ from dtypesweep.formats.codec import Encoded, Encoder
 from dtypesweep.formats.registry import DType, find_dtype
 from dtypesweep.formats.storage import MASTER, Storage, parse_scale
 from dtypesweep.formats.stored_matrix import StoredMatrix
-from dtypesweep.spec.architecture import EMBEDDING, is_swept, kind_of
 from dtypesweep.spec.master import Master
+from dtypesweep.spec.tensors import kind_of
 
 Rounded = Callable[[str, Storage], Encoded]
 
@@ -46,11 +47,13 @@ class StoredModel:
 
     @property
     def needing_calibration(self) -> dict[str, Storage]:
-        return {k: v for k, v in self.storages.items() if v.fit == "gptq" and is_swept(k)}
+        return {
+            k: v for k, v in self.storages.items() if v.fit == "gptq" and self.master.spec(k).swept
+        }
 
     def matrix(self, name: str) -> StoredMatrix:
         tensor, storage = self.master.tensors[name], self.storages[name]
-        if storage.fit != "gptq" or not is_swept(name):
+        if storage.fit != "gptq" or not self.master.spec(name).swept:
             return StoredMatrix(tensor, storage)
         assert self._rounded, "a Calibrator must round this model first"
         return StoredMatrix(tensor, storage, self._rounded(name, storage))
@@ -86,21 +89,22 @@ class StoredModel:
     def shapes(self, tokens: int) -> list[Shape]:
         """Lists what a forward pass of this many tokens will ask of its matrices."""
         shapes: list[Shape] = []
+        embedding = self.master.architecture.embedding
         for name in self.master.matrices:
             storage = self.storages[name]
             shapes.append(EncodeShape(storage))
-            if name == EMBEDDING:
+            if name == embedding:
                 shapes.append(EmbedShape(storage))
-            if name != EMBEDDING or name == self.master.head:
+            if name != embedding or name == self.master.head:
                 shapes.append(LinearShape(storage, tokens, *self.master.tensors[name].shape))
         return list(dict.fromkeys(shapes))
 
 
 def _matches(name: str, pattern: str) -> bool:
     """A pattern may match any run of a name's parts, such as `dt_proj` or `layers.0`."""
-    if name == EMBEDDING and pattern == "embedding":  # as `sensitivity` and original files say
-        return True
-    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+    # A kind, as reports show it, matches too; and so does the name of Granite's stack of experts.
+    names = name, kind_of(name), re.sub(r"(?<=_moe)\.experts\.\d+", "", name)
+    return any(fnmatchcase(f".{each}.", f"*.{pattern}.*") for each in names)
 
 
 def _pairs(overrides: object) -> list[tuple[str, str]]:
@@ -133,7 +137,7 @@ class Recipe:
         for pattern, dtype in self.overrides:
             names = [name for name in master.matrices if _matches(name, pattern)]
             if not names:
-                kinds = ", ".join(dict.fromkeys(name.split(".")[-2] for name in master.matrices))
+                kinds = ", ".join(dict.fromkeys(map(kind_of, master.matrices)))
                 raise InputError(
                     f"{option('overrides')}: {pattern!r} matches no matrix. There are {kinds}, "
                     "and whole layers such as layers.0; every other tensor is float32 already."

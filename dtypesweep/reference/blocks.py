@@ -1,78 +1,152 @@
 """Whole blocks in float64, for one sequence x [T, D] from zero state.
 
-Weights are named as within a layer. D is the width, I the inner width, N the states, R Δ's rank.
+D is the width, I the inner width, N the states, and R the rank of Δ.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from dtypesweep.arrays import Array
+from dtypesweep.reference import operators, routing
 from dtypesweep.reference.operators import (
+    activate,
     conv,
     linear,
     recurrence,
     rmsnorm,
+    rotary,
     silu,
     skip_and_gate,
     softplus,
     step_sizes,
+    wide,
 )
 from dtypesweep.spec.architecture import Architecture
+from dtypesweep.spec.blocks import Attention, Block, Experts, Mamba, Mamba2, Mlp
 
-Weights = Mapping[str, Array]
+
+@dataclass(frozen=True)
+class Weights:
+    """A model's tensors, named from `prefix` on. Only those that are asked for are decoded."""
+
+    architecture: Architecture
+    decode: Callable[[str], Array]
+    prefix: str
+
+    def __getitem__(self, name: str) -> Array:
+        return self.decode(f"{self.prefix}.{name}")
+
+    def get(self, name: str) -> Array | None:
+        return self[name] if f"{self.prefix}.{name}" in self.architecture.tensors else None
+
+    def within(self, name: str) -> "Weights":
+        return replace(self, prefix=f"{self.prefix}.{name}")
+
+    def project(self, x: Array, name: str) -> Array:
+        return linear(x, self[f"{name}.weight"], self.get(f"{name}.bias"))
 
 
 def smoke(x: Array, w: Weights) -> Array:
-    u, delta = np.split(linear(x, w["mixer.in_proj.weight"]), 2, axis=1)
-    ones, h = np.ones((len(x), 1)), np.zeros((u.shape[1], 1))
-    y, _ = recurrence(u, softplus(delta), w["mixer.A_log"], ones, ones, h)
-    return linear(skip_and_gate(y, u, w["mixer.D"], None), w["mixer.out_proj.weight"])
+    """Here x is a batch of sequences."""
+    w = w.within("mixer")
+    u, delta = np.split(w.project(x, "in_proj"), 2, axis=2)
+    ones, h = np.ones((*x.shape[:2], 1)), np.zeros((len(x), u.shape[2], 1))
+    y, _ = recurrence(u, softplus(delta), w["A_log"], ones, ones, h)
+    return w.project(y + w["D"] * u, "out_proj")
 
 
-def _conv(x: Array, w: Weights, architecture: Architecture) -> Array:
-    past = np.zeros((architecture.taps - 1, x.shape[1]))
-    return conv(x, w["mixer.conv1d.weight"], w.get("mixer.conv1d.bias"), past)[0]
+def _conv(x: Array, w: Weights, taps: int) -> Array:
+    return conv(x, w["conv1d.weight"], w.get("conv1d.bias"), np.zeros((taps - 1, x.shape[1])))[0]
 
 
-def _mamba(projected: Array, w: Weights, architecture: Architecture) -> Array:
-    """Follows arXiv 2312.00752. FalconMamba also normalises δ, B and C."""
-    u, z = np.split(projected, 2, axis=1)  # [T, I] each
-    u = _conv(u, w, architecture)
-    selection = linear(u, w["mixer.x_proj.weight"])
-    delta, b, c = np.split(
-        selection, [architecture.rank, architecture.rank + architecture.states], axis=1
-    )
-    if architecture.family == "falcon_mamba":
-        delta, b, c = (rmsnorm(part, None, architecture.mixer_epsilon) for part in (delta, b, c))
-    step = softplus(linear(delta, w["mixer.dt_proj.weight"], w["mixer.dt_proj.bias"]))  # [T, I]
-    y, _ = recurrence(
-        u, step, w["mixer.A_log"], b, c, np.zeros((architecture.inner, architecture.states))
-    )
-    return skip_and_gate(y, u, w["mixer.D"], z)
-
-
-def _mamba2(projected: Array, w: Weights, architecture: Architecture) -> Array:
-    """Follows arXiv 2405.21060."""
-    z, ubc, delta = np.split(projected, [architecture.inner, -architecture.heads], axis=1)
-    u, b, c = np.split(
-        _conv(ubc, w, architecture),
-        [architecture.inner, -architecture.groups * architecture.states],
-        axis=1,
-    )
-    step = step_sizes(delta, w["mixer.dt_bias"], architecture.delta_limit)  # [T, heads]
-    a_log = w["mixer.A_log"].reshape(-1, 1)
-    y, _ = recurrence(u, step, a_log, b, c, np.zeros((architecture.inner, architecture.states)))
-    y = skip_and_gate(y, u, w["mixer.D"], None)
-    if architecture.norm_before_gate:
-        return rmsnorm(y, w["mixer.norm.weight"], architecture.epsilon, architecture.groups) * silu(
-            z
+def _mamba(x: Array, w: Weights, block: Mamba) -> Array:
+    """Follows arXiv 2312.00752."""
+    u, z = np.split(w.project(x, "in_proj"), 2, axis=1)  # [T, I] each
+    u = _conv(u, w, block.taps)
+    delta, b, c = np.split(w.project(u, "x_proj"), [block.rank, -block.states], axis=1)
+    if block.selection_norm:
+        delta, b, c = (
+            rmsnorm(part, w.get(f"{name}_layernorm.weight"), w.architecture.mixer_epsilon)
+            for name, part in (("dt", delta), ("b", b), ("c", c))
         )
-    return rmsnorm(y * silu(z), w["mixer.norm.weight"], architecture.epsilon, architecture.groups)
+    step = softplus(w.project(delta, "dt_proj"))  # [T, I]
+    y, _ = recurrence(u, step, w["A_log"], b, c, np.zeros((block.inner, block.states)))
+    return w.project(skip_and_gate(y, u, w["D"], z), "out_proj")
 
 
-def layer(x: Array, w: Weights, architecture: Architecture) -> Array:
-    normed = rmsnorm(x, w["norm.weight"], architecture.epsilon)
-    projected = linear(normed, w["mixer.in_proj.weight"], w.get("mixer.in_proj.bias"))
-    y = (_mamba2 if architecture.family == "mamba2" else _mamba)(projected, w, architecture)
-    return linear(y, w["mixer.out_proj.weight"], w.get("mixer.out_proj.bias"), residual=x)
+def _mamba2(x: Array, w: Weights, block: Mamba2) -> Array:
+    """Follows arXiv 2405.21060."""
+    all_states, epsilon = block.groups * block.states, w.architecture.epsilon
+    widths = block.inner, block.inner, all_states, all_states, block.heads
+    projected = w.project(x, "in_proj") * np.repeat(block.factors, widths)
+    z, ubc, delta = np.split(projected, [block.inner, -block.heads], axis=1)
+    u, b, c = np.split(_conv(ubc, w, block.taps), [block.inner, -all_states], axis=1)
+    step = step_sizes(delta, w["dt_bias"], block.delta_limit)  # [T, heads]
+    y, _ = recurrence(
+        u, step, w["A_log"].reshape(-1, 1), b, c, np.zeros((block.inner, block.states))
+    )
+    y = skip_and_gate(y, u, w["D"], None)
+    if block.norm == "before_gate":
+        y = rmsnorm(y, w["norm.weight"], epsilon, block.groups)
+    y = y * silu(z)
+    if block.norm == "after_gate":
+        y = rmsnorm(y, w["norm.weight"], epsilon, block.groups)
+    return w.project(y, "out_proj")
+
+
+def _attention(x: Array, w: Weights, block: Attention) -> Array:
+    turn = block.head_width, block.rotated, block.rotated, 0, block.base
+    q, k = (rotary(w.project(x, name), *turn) for name in ("q_proj", "k_proj"))
+    by_kv_head = (np.split(each, block.kv_heads, axis=1) for each in (q, k, w.project(x, "v_proj")))
+    positions = np.arange(len(x))
+    y = [
+        operators.attention(q, k, v, positions, block.scale)
+        for q, k, v in zip(*by_kv_head, strict=True)
+    ]
+    return w.project(np.hstack(y), "o_proj")
+
+
+def _mlp(x: Array, w: Weights, block: Mlp) -> Array:
+    if block.form == "stacked":
+        gates, up = np.split(w.project(x, "input_linear"), 2, axis=1)
+        return w.project(activate(up, gates, block.gate_factor), "output_linear")
+    gate = w.project(x, "gate_proj") if block.form == "gated" else None
+    return w.project(activate(w.project(x, "up_proj"), gate, block.gate_factor), "down_proj")
+
+
+def _experts(x: Array, w: Weights, block: Experts, favoured: Array | None) -> Array:
+    shares = routing.shares(
+        w.project(x, block.router), w.get(block.correction), block.routing, favoured
+    )
+    x = w.project(x, "fc1_latent_proj") if block.latent else x
+    y = np.zeros(x.shape)
+    for expert in np.flatnonzero(shares.any(0)):
+        y += shares[:, expert, None] * _mlp(x, w.within(f"experts.{expert}"), block.expert)
+    return w.project(y, "fc2_latent_proj") if block.latent else y
+
+
+def _block(x: Array, w: Weights, block: Block, favoured: Array | None) -> Array:
+    match block:
+        case Mamba():
+            return _mamba(x, w, block)
+        case Mamba2():
+            return _mamba2(x, w, block)
+        case Attention():
+            return _attention(x, w, block)
+        case Mlp():
+            return _mlp(x, w, block)
+    assert isinstance(block, Experts)
+    return _experts(x, w, block, favoured)
+
+
+def layer(x: Array, w: Weights, index: int, favoured: Array | None = None) -> Array:
+    """`favoured` marks the experts that a backend chose, which settle near-ties."""
+    x = wide(x)
+    for sublayer in w.architecture.layers[index]:
+        u = rmsnorm(x, w[f"{sublayer.norm}.weight"], w.architecture.epsilon)
+        for branch in sublayer.branches:
+            y = _block(branch.input_factor * u, w.within(branch.name), branch.block, favoured)
+            x = x + branch.output_factor * y
+    return x

@@ -126,14 +126,26 @@ def _affine(stored: StoredBytes) -> Affine:
     return words, stored.offsets
 
 
+def _named_levels(names: Sequence[str], packed: Array, count: int) -> Array:
+    for name in names:
+        if (levels := _levels(_SAME_AS.get(name, name), packed, count)) is not None:
+            return levels
+    raise NotImplementedError(f"reference/decoders.py has no decoder for {names[0]}")
+
+
+def all_levels(names: Sequence[str], bits: int) -> Array:
+    """Gives every finite level of a dtype of up to 16 bits, rising."""
+    stream = np.arange(2**bits)[:, None] >> np.arange(bits) & 1
+    levels = _named_levels(names, np.packbits(stream, bitorder="little"), 2**bits)
+    with np.errstate(invalid="ignore"):
+        levels = levels.astype(np.float64)
+    return np.unique(levels[np.isfinite(levels)])
+
+
 def decode(stored: StoredBytes) -> Array:
     """level × scale + offset. The formats define each step in float32, so this is exact."""
     rows, columns = stored.shape
-    for name in stored.names:
-        if (levels := _levels(_SAME_AS.get(name, name), stored.packed, rows * columns)) is not None:
-            break
-    else:
-        raise NotImplementedError(f"reference/decoders.py has no decoder for {stored.names[0]}")
+    levels = _named_levels(stored.names, stored.packed, rows * columns)
     with np.errstate(over="ignore", invalid="ignore"):
         weights = levels.astype(np.float32).reshape(rows, columns)
         scales, offsets = _affine(stored)

@@ -11,6 +11,8 @@ from dtypesweep.arrays import Array, position_signs
 
 TOLERANCE = 1e-5
 SCAN_TOLERANCE = 1e-4
+# A softmax turns the absolute error of a sum into a relative one.
+SOFTMAX_TOLERANCE = 1e-4
 # A float32 exponential is good to two units in the last place, which just under 1 is this share.
 DECAY_ROUNDING = 2.0**-23
 
@@ -107,6 +109,21 @@ def rotary(x: Array, head_width: int, rotated: int, pairing: int, start: int, ba
         turned = (y[..., i] + 1j * y[..., j]) * np.exp(1j * positions / base ** (2 * i / pairing))
         y[..., i], y[..., j] = turned.real, turned.imag
     return y.reshape(x.shape)
+
+
+def softmax(x: Array) -> Array:
+    return wide(np.exp(x - np.logaddexp.reduce(x, axis=-1, keepdims=True)))
+
+
+def attention(q: Array, keys: Array, values: Array, positions: Array, scale: float) -> Array:
+    """One KV head: q [T, heads × width], keys and values [L, width], and q's positions [T]."""
+    scores = scale * wide(q).reshape(len(q), -1, keys.shape[1]) @ wide(keys).T
+    is_future = np.arange(len(keys)) > positions[:, None, None]
+    return (softmax(np.where(is_future, -np.inf, scores)) @ wide(values)).reshape(q.shape)
+
+
+def activate(up: Array, gate: Array | None, gate_factor: float) -> Array:
+    return np.maximum(wide(up), 0) ** 2 if gate is None else silu(gate_factor * wide(gate)) * up
 
 
 def score(logits: Array, master: Array, targets: Array, probes: int) -> dict[str, Array]:

@@ -1,4 +1,4 @@
-"""Pictures of a sweep, a benchmark, a ranking or a mix. Each label has a line to itself."""
+"""Pictures of a sweep, a benchmark, a ranking, a state or a mix."""
 
 import io
 import math
@@ -16,16 +16,19 @@ from dtypesweep.commands.bench.command import BenchReport, BenchRow
 from dtypesweep.commands.outcome import Judged, Outcome
 from dtypesweep.commands.quantize.records import QuantizeReport
 from dtypesweep.commands.sensitivity import ALL_MATRICES, SensitivityReport
+from dtypesweep.commands.state import StateReport
 from dtypesweep.commands.sweep.records import Report, Row
 from dtypesweep.formats.registry import set_of
 from dtypesweep.formats.storage import Storage
+from dtypesweep.measure.metrics import Stretch
 from dtypesweep.report.bench_view import bench_title
 from dtypesweep.report.quantize_view import quantize_title
 from dtypesweep.report.render import printable
 from dtypesweep.report.sensitivity_view import sensitivity_title
+from dtypesweep.report.state_view import state_title
 from dtypesweep.report.sweep_view import describe_settings
 from dtypesweep.report.view import size
-from dtypesweep.spec.architecture import kind_of, layer_of
+from dtypesweep.spec.tensors import kind_of, layer_of
 
 _BLUE, _GREY, _ORANGE = "#1f5fa8", "#6b7078", "#d9730d"
 _LINE_INCHES = 0.2
@@ -194,22 +197,38 @@ def _sensitivity(report: SensitivityReport) -> Figure | None:
     ranking.locator_params("x", nbins=4)
     ranking.set(title="Ranking", xlabel="KL for each MB saved")
     for row in sorted(rows, key=lambda row: -(row.kl or 0))[:_MOST_CURVES]:
-        ends = [stretch.last + 1 for stretch in row.by_position]
         colour = "black" if row.part == ALL_MATRICES else None
-        kls = [max(stretch.kl, 1e-12) for stretch in row.by_position]
-        growth.plot(ends, kls, "o-", ms=3, label=row.part, color=colour)
-    _log_axis(growth, "x", 2)
-    _log_axis(growth, "y")
-    growth.set_ylim(
-        *(
-            10.0 ** end(math.log10(y))
-            for end, y in zip((math.floor, math.ceil), growth.get_ylim(), strict=True)
-        )
+        growth.plot(*_curve(row.by_position), "o-", ms=3, label=row.part, color=colour)
+    _finish_growth(
+        growth, "KL by position" + f", worst {_MOST_CURVES}" * (len(rows) > _MOST_CURVES)
     )
-    title = "KL by position" + f", worst {_MOST_CURVES}" * (len(rows) > _MOST_CURVES)
-    growth.set(title=title, xlabel="tokens into the window", ylabel="KL, nats")
-    growth.grid()
-    growth.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    return figure
+
+
+def _curve(stretches: list[Stretch]) -> tuple[list[int], list[float]]:
+    return [each.last + 1 for each in stretches], [max(each.kl, 1e-12) for each in stretches]
+
+
+def _finish_growth(axes: Axes, title: str) -> None:
+    _log_axis(axes, "x", 2)
+    _log_axis(axes, "y")
+    low, high = map(math.log10, axes.get_ylim())
+    axes.set_ylim(10.0 ** math.floor(low), 10.0 ** math.ceil(high))
+    axes.set(title=title, xlabel="tokens into the window", ylabel="KL, nats")
+    axes.grid()
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+
+
+def _state(report: StateReport) -> Figure | None:
+    if not (rows := [row for row in report.results if _usable(row, row.kl)]):
+        return None
+    figure = _figure(state_title(report), report, len(rows) + 2)
+    axes, dtypes = figure.subplots(), [*dict.fromkeys(row.dtype for row in rows)]
+    for row in sorted(rows, key=lambda row: -row.by_position[-1].kl):
+        style, colour = "o-" if row.rounding == "nearest" else "x--", f"C{dtypes.index(row.dtype)}"
+        name = f"{row.name}, {size(row.state_bytes)}"
+        axes.plot(*_curve(row.by_position), style, ms=4, label=name, color=colour)
+    _finish_growth(axes, "KL from a float32 state, by position")
     return figure
 
 
@@ -229,8 +248,10 @@ def _mix(report: QuantizeReport) -> Figure | None:
     )
     figure = _figure(f"{summary}: {quantize_title(report)}", report, 0)
     axes = figure.subplots()
-    for name, dtype in report.plan.items():
-        layer, place = layer_of(name), kinds.index(kind_of(name))
+    cells = {
+        (layer_of(name), kinds.index(kind_of(name))): dtype for name, dtype in report.plan.items()
+    }
+    for (layer, place), dtype in cells.items():
         start, width = (0, layers) if layer is None else (layer, 1)
         axes.barh(place, width, 0.9, start - 0.5, color=colours[dtype], edgecolor="white")
         if width / layers >= _LABELLED_SHARE:
@@ -249,6 +270,8 @@ def draw(outcome: Outcome) -> Figure | None:
     with rc_context(_STYLE):
         if isinstance(outcome, QuantizeReport):
             return _mix(outcome)
+        if isinstance(outcome, StateReport):
+            return _state(outcome)
         if isinstance(outcome, BenchReport):
             return _bench(outcome)
         if isinstance(outcome, SensitivityReport):

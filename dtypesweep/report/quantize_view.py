@@ -18,7 +18,7 @@ from dtypesweep.report.view import (
     size,
     where,
 )
-from dtypesweep.spec.architecture import kind_of, layer_of
+from dtypesweep.spec.tensors import kind_of, layer_of
 
 
 @dataclass
@@ -41,7 +41,8 @@ def _shares(report: QuantizeReport) -> list[_Share]:
     shares: dict[tuple[str, str], _Share] = {}
     for name, dtype in report.plan.items():
         share = shares.setdefault((kind_of(name), dtype), _Share(kind_of(name), dtype, []))
-        share.layers += [layer] if (layer := layer_of(name)) is not None else []
+        if (layer := layer_of(name)) is not None and layer not in share.layers:
+            share.layers.append(layer)
         share.bytes += report.plan_bytes[name]
     kinds = [kind for kind, _ in shares]
     return sorted(shares.values(), key=lambda share: kinds.index(share.kind))

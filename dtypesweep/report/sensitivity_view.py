@@ -1,8 +1,7 @@
 """How `sensitivity` looks."""
 
-from dataclasses import replace
-
 from dtypesweep.commands.sensitivity import PartRow, SensitivityReport
+from dtypesweep.report.positions import position_table, position_words
 from dtypesweep.report.sweep_view import describe_settings, weights_note
 from dtypesweep.report.view import (
     VERDICT,
@@ -23,18 +22,10 @@ from dtypesweep.report.view import (
 )
 
 
-def _position_column(index: int, first: int, last: int) -> Column[PartRow]:
-    def cell(row: PartRow) -> str:
-        return f"{row.by_position[index].kl:.1e}"
-
-    return Column(f"{first}-{last}", cell, optional=True)
-
-
 def _part_line(row: PartRow) -> str:
     words = pairs(row, bytes_saved="d", kl=".4g", kl_stderr=".2g", kl_per_megabyte=".4g")
     words += pairs(row, perplexity=".6g", top1=".4f", kl_p99=".4g", kl_max=".4g")
-    stretches = ",".join(f"{s.first}-{s.last}:{s.kl:.3g}" for s in row.by_position)
-    words += [f"kl_by_position={stretches}"] if stretches else []
+    words += position_words(row)
     words += fallback_words(row.fallbacks)
     return " ".join([f"{row.part.replace(' ', '_'):<12}", *words, verdict(row)])
 
@@ -56,15 +47,7 @@ def sensitivity_view(report: SensitivityReport) -> View:
         figure("KL max", "kl_max", ".2g", optional=True),
         VERDICT,
     ]
-    measured = [row for row in rows if row.by_position]
-    stretches = measured[0].by_position if measured else []
-    positions = [_position_column(i, s.first, s.last) for i, s in enumerate(stretches)]
-    # On a narrow terminal the middle stretches go, and the first and last stay.
-    positions[-1:] = [replace(column, optional=False) for column in positions[-1:]]
-    tables = [
-        Table.of(columns, rows),
-        Table.of([part, *positions], measured, "KL by position in the window:"),
-    ]
+    tables = [Table.of(columns, rows), position_table([part], rows)]
     facts = ["A sweep rounds only matrices: it keeps A_log, D and conv1d in float32."]
     facts += weights_note(report)
     if report.master_perplexity:

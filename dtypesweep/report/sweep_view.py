@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
 from dtypesweep.commands.outcome import Outcome
+from dtypesweep.commands.state import StateRow
 from dtypesweep.commands.sweep.dry_run import Size, Sizes
 from dtypesweep.commands.sweep.records import Report, Row
 from dtypesweep.formats.registry import set_of
@@ -82,15 +83,19 @@ def summary_line(outcome: Outcome, rows: list[Row]) -> str:
     return "; ".join(parts)
 
 
+def describe_windows(outcome: Outcome) -> str:
+    settings = outcome.settings
+    kind = "" if settings["text"] or settings["model"] == "smoke" else "random "
+    return f"{settings['windows']} × {settings['seq_len']} {kind}tokens"
+
+
 def describe_settings(outcome: Outcome) -> str:
     settings = outcome.settings
     parts = [str(outcome.source), f"scale {settings['scale']}"]
     parts += [f"fit {settings['fit']}"] if settings["fit"] != "absmax" else []
     parts += [f"calibration {settings['calibration']}"] if "calibration" in settings else []
     parts += [f"{len(settings['set'])} matrices held by --set"] if settings.get("set") else []
-    if "windows" in settings:
-        kind = "" if settings["text"] or settings["model"] == "smoke" else "random "
-        parts.append(f"{settings['windows']} × {settings['seq_len']} {kind}tokens")
+    parts += [describe_windows(outcome)] if "windows" in settings else []
     return ", ".join(parts)
 
 
@@ -98,7 +103,7 @@ def weights_note(outcome: Outcome) -> list[str]:
     return [_RANDOM_WEIGHTS] if outcome.settings.get("random_weights") else []
 
 
-def coverage_note(report: Outcome, rows: list[Row]) -> list[str]:
+def coverage_note(report: Outcome, rows: Sequence[Row | StateRow]) -> list[str]:
     checked = next((row.verified for row in rows if row.verified), None)
     if report.settings["verify"] == "off":
         return ["Verified: nothing (--verify off)."]
@@ -108,7 +113,7 @@ def coverage_note(report: Outcome, rows: list[Row]) -> list[str]:
     return [
         f"Verified: {checked.layers} of {checked.of_layers} layers, the embedding and the head; "
         f"{checked.tokens} of {checked.of_tokens} tokens; {extent} of each matrix; "
-        f"one whole layer{'' if checked.whole_layers else ', with the master weights'}."
+        f"a whole layer of each kind{'' if checked.whole_layers else ', with the master weights'}."
     ]
 
 

@@ -13,14 +13,14 @@ from dtypesweep.formats.codec import ArraySource, Encoded, clipped_extremes
 from dtypesweep.inputs.calibration import WINDOW, Calibration, windows_wanted
 from dtypesweep.models.stored import StoredModel
 from dtypesweep.rounding.gptq import Curvature, round_compensated
-from dtypesweep.rounding.hessians import layer_hessians
+from dtypesweep.rounding.hessians import matrix_hessians
 from dtypesweep.rounding.progress import OnProgress, no_progress
 from dtypesweep.rounding.sampling import sample_text
-from dtypesweep.rounding.spill import Spill
+from dtypesweep.rounding.spill import RoundedMatrices
 from dtypesweep.rounding.workers import in_workers, worker_count
 from dtypesweep.spec import seeded
-from dtypesweep.spec.architecture import EMBEDDING, HEAD, layer_of
 from dtypesweep.spec.master import Master
+from dtypesweep.spec.tensors import HEAD, layer_of
 
 # A tied embedding is also looked up, where every column matters alike. This is that use's weight.
 _LOOKUP_SHARE = 0.5
@@ -72,14 +72,15 @@ class Calibrator:
         keep = (
             sum(4 * master.tensors[name].shape[1] ** 2 for name in master.matrices) <= _KEPT_BYTES
         )
-        with closing(layer_hessians(self._backend, master, self.inputs)) as layers:
-            for name, hessian in (entry for hessians in layers for entry in hessians.items()):
-                if name == EMBEDDING:
+        embedding = master.architecture.embedding
+        with closing(matrix_hessians(self._backend, master, self.inputs)) as hessians:
+            for name, hessian in hessians:
+                if name == embedding and hessian is not None:
                     diagonal = hessian.diagonal()
                     np.fill_diagonal(hessian, diagonal + _LOOKUP_SHARE * diagonal.mean())
                 seen += [(name, hessian)] * keep
                 yield name, hessian
-        looked_up = [(EMBEDDING, None)] if master.head == HEAD else []
+        looked_up = [(embedding, None)] if master.head == HEAD else []
         yield from looked_up
         self._kept = [*seen, *looked_up] * keep
 
@@ -97,9 +98,9 @@ class Calibrator:
             yield entry
             self._on_progress(stage, done, len(names))
 
-    def round(self, model: StoredModel, spill: Spill | None = None) -> StoredModel:
+    def round(self, model: StoredModel, spill: RoundedMatrices | None = None) -> StoredModel:
         """Matrices that are in `spill` already are not rounded again."""
-        spill = spill or Spill()
+        spill = spill or RoundedMatrices()
         wanted = {k: v for k, v in model.needing_calibration.items() if (k, v) not in spill}
 
         def prepare(name: str) -> Task[Encoded]:
@@ -109,4 +110,4 @@ class Calibrator:
 
         for name, encoded in self.for_each_matrix("Rounding", wanted, prepare) if wanted else ():
             spill.put((name, wanted[name]), encoded)
-        return model.with_rounded(spill.get)
+        return model.with_rounded(lambda name, storage: spill.get((name, storage)))

@@ -23,8 +23,8 @@ from dtypesweep.parallel import thread_map
 from dtypesweep.rounding.calibrator import Calibrator, Task
 from dtypesweep.rounding.gptq import Curvature
 from dtypesweep.rounding.progress import OnProgress
-from dtypesweep.spec.architecture import kind_of, layer_of
 from dtypesweep.spec.master import Master, MasterTensor
+from dtypesweep.spec.tensors import kind_of, layer_of
 
 # Any device can encode this, at any width.
 _PROBE = Storage.of("int4", "group:32")
@@ -44,7 +44,7 @@ def _band(layer: int | None, layers: int) -> int | None:
 def _probe_groups(master: Master, names: Sequence[str]) -> list[list[str]]:
     groups: dict[tuple[str, int | None], list[str]] = {}
     for name in names:
-        key = kind_of(name), _band(layer_of(name), master.architecture.layers)
+        key = kind_of(name), _band(layer_of(name), master.architecture.depth)
         groups.setdefault(key, []).append(name)
     return list(groups.values())
 

@@ -4,41 +4,66 @@ The squared error that a change ΔW makes in the matrix's outputs is then tr(ΔW
 """
 
 from collections.abc import Generator
-from typing import cast
 
 import numpy as np
 
 from dtypesweep.arrays import Array
 from dtypesweep.backends.base import Backend
-from dtypesweep.backends.operators import Matrix, Operators, Tensor
+from dtypesweep.backends.operators import Matrix, OperatorProxy, Tensor
 from dtypesweep.errors import BackendError
-from dtypesweep.models.blocks.layer import run_layer
+from dtypesweep.models.blocks.layer import run_sublayer
 from dtypesweep.models.blocks.parts import LayerState
 from dtypesweep.models.blocks.smoke import run_smoke
-from dtypesweep.models.language import Schedule
+from dtypesweep.models.language import LanguageModel, Piece, Schedule
 from dtypesweep.models.mounted import MountedWeights
 from dtypesweep.models.stored import StoredModel
-from dtypesweep.spec.architecture import EMBEDDING, FINAL_NORM, is_swept
+from dtypesweep.rounding.spill import Spill
+from dtypesweep.spec.architecture import Sublayer
+from dtypesweep.spec.blocks import Experts
 from dtypesweep.spec.master import Master
 
+# An expert's few tokens are joined by this many imagined ones for each input, alike in every
+# direction. Otherwise GPTQ would move its errors into directions that those tokens merely missed.
+_IMAGINED_TOKENS = 0.25
 
-class _Tap:
-    """The backend's operators, with every input to these matrices added to their Hessians."""
+Hessians = Generator[tuple[str, Array | None], None, None]
+
+
+class _Tap(OperatorProxy):
+    """The backend's operators, with every input to these matrices added to their Hessians.
+
+    An expert must see all its tokens at once, since its Hessian then leaves the device with it.
+    """
 
     def __init__(self, mounted: MountedWeights, names: list[str]) -> None:
-        self._mounted, self._backend = mounted, mounted.backend
-        self._sums: dict[str, Tensor] = {}
-        for name in filter(is_swept, names):
-            columns = mounted.model.master.tensors[name].shape[1]
-            self._sums[name] = self._backend.empty(columns, columns)
-            self._backend.zero(self._sums[name])
-        self.operators = cast(Operators, self)
+        super().__init__(mounted.backend)
+        self._mounted, self._backend, master = mounted, mounted.backend, mounted.model.master
+        self._names = [name for name in names if master.spec(name).swept]
+        self._sums = {
+            name: self._zeros(name) for name in self._names if master.spec(name).expert is None
+        }
+        self._of_experts = Spill[str, Array]()
 
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._backend, name)
+    def _zeros(self, name: str) -> Tensor:
+        columns = self._mounted.model.master.tensors[name].shape[1]
+        self._backend.zero(total := self._backend.empty(columns, columns))
+        return total
+
+    def _read(self, name: str, total: Tensor) -> Array:
+        if not np.isfinite((hessian := self._backend.read(total)).diagonal()).all():
+            raise BackendError(f"in calibration, the inputs of {name} hold a NaN or an infinity")
+        return hessian
 
     def add(self, name: str, x: Tensor) -> None:
-        self._backend.gram(x, x, self._sums[name])
+        if name in self._sums:
+            self._backend.gram(x, x, self._sums[name])
+            return
+        self._backend.gram(x, x, total := self._zeros(name))
+        hessian = self._read(name, total)
+        np.fill_diagonal(
+            hessian, hessian.diagonal() + _IMAGINED_TOKENS * hessian.trace() / x.shape[0]
+        )
+        self._of_experts.put(name, hessian)
 
     def linear(
         self,
@@ -51,53 +76,57 @@ class _Tap:
         self.add(self._mounted.origin(matrix).master.name, x)
         self._backend.linear(x, matrix, out, bias, residual)
 
-    def hessians(self) -> dict[str, Array]:
-        hessians = {name: self._backend.read(total) for name, total in self._sums.items()}
-        for name, hessian in hessians.items():
-            if not np.isfinite(hessian.diagonal()).all():
-                raise BackendError(
-                    f"in calibration, the inputs of {name} hold a NaN or an infinity"
-                )
-        return hessians
+    def hessians(self) -> Hessians:
+        for name in self._names:
+            if name in self._sums:
+                yield name, self._read(name, self._sums[name])
+            else:
+                yield name, self._of_experts.get(name) if name in self._of_experts else None
 
 
-def layer_hessians(
-    backend: Backend, master: Master, inputs: Array
-) -> Generator[dict[str, Array], None, None]:
-    """Yields those of each layer's matrices, and last the head's. An embedding has no inputs."""
-    mounted, architecture = (
-        MountedWeights(backend, StoredModel.unrounded(master)),
-        master.architecture,
-    )
+def _run_pieces(
+    tap: _Tap,
+    mounted: MountedWeights,
+    index: int,
+    sublayer: Sublayer,
+    x: Tensor,
+    pieces: list[Piece],
+) -> None:
+    backend = mounted.backend
+    if any(isinstance(branch.block, Experts) for branch in sublayer.branches):
+        pieces = [Piece(0, x.shape[0], 1)]
+    for piece in pieces:
+        with backend.scope():
+            rows = x[piece.start : piece.stop, :]
+            state = LayerState.empty(
+                backend, (sublayer,), piece.sequences, rows.shape[0] // piece.sequences
+            )
+            state.reset(backend)
+            run_sublayer(tap.operators, mounted, index, sublayer, rows, state)
+
+
+def matrix_hessians(backend: Backend, master: Master, inputs: Array) -> Hessians:
+    """Yields each layer's, and last the head's. An expert that no token reached has None."""
+    mounted = MountedWeights(backend, StoredModel.unrounded(master))
+    network, architecture = LanguageModel(mounted), master.architecture
     with backend.scope():
         if master.is_smoke:
             tap = _Tap(mounted, master.matrices)
             run_smoke(mounted, inputs, tap.operators)
-            yield tap.hessians()
+            yield from tap.hessians()
             return
         x = backend.empty(inputs.size, architecture.width)
-        with mounted.block({"table": EMBEDDING}) as weights:
-            backend.embed(weights.matrices["table"], backend.upload(inputs.reshape(-1, 1)), x)
-        windows, length = inputs.shape
-        pieces = Schedule.of(backend, architecture, windows, length, None).pieces
-        for index in range(architecture.layers):
-            with mounted.block(names := master.layer(index)) as weights:
-                tap = _Tap(mounted, [*names.values()])
-                for piece in pieces:
-                    with backend.scope():
-                        state = LayerState.empty(backend, architecture, piece.sequences)
-                        state.reset(backend)
-                        run_layer(
-                            tap.operators,
-                            architecture,
-                            weights,
-                            x[piece.start : piece.stop, :],
-                            state,
-                        )
-                hessians = tap.hessians()
-            yield hessians
-        with mounted.block({"weight": FINAL_NORM}) as weights:
-            backend.rmsnorm(x, weights.tensors["weight"], x, architecture.epsilon)
+        with mounted.holding([architecture.embedding]):
+            network.embed(backend, backend.upload(inputs.reshape(-1, 1)), x)
+        pieces = Schedule.of(backend, architecture, inputs.shape[0], inputs.shape[1], None).pieces
+        for index, layer in enumerate(architecture.layers):
+            with mounted.holding_layer(index):
+                tap = _Tap(mounted, [*master.layer(index).values()])
+                for sublayer in layer:
+                    _run_pieces(tap, mounted, index, sublayer, x, pieces)
+                yield from tap.hessians()
+        with mounted.holding([architecture.final_norm]):
+            network.finish(backend, x)
         tap = _Tap(mounted, [master.head])
         tap.add(master.head, x)
-        yield tap.hessians()
+        yield from tap.hessians()

@@ -12,6 +12,7 @@ from dtypesweep.models.stored import StoredModel
 from dtypesweep.parallel import row_blocks, spans, thread_map
 from dtypesweep.rounding.progress import OnProgress
 from dtypesweep.spec import seeded
+from dtypesweep.spec.blocks import Block
 from dtypesweep.spec.master import Master
 
 # Every layer is needed for every token, so all are mounted, at half their size.
@@ -45,7 +46,8 @@ def sample_text(
     words = seeded.words(seed, purpose, 0, windows * length).reshape(shape)
     uniform = (words >> np.uint64(11)) * 2.0**-53
     tokens = (uniform * architecture.vocabulary).astype(np.int32)
-    state_size = architecture.layers * architecture.inner * architecture.states
+    carried = (block.state_shapes(1, length).values() for block in architecture.blocks(Block))
+    state_size = sum(rows * columns for shapes in carried for rows, columns in shapes)
     at_once = max(1, _STATE_PER_LOGIT * backend.logit_elements // state_size)
     batches = spans(windows, min(at_once, backend.piece_tokens))
     model = StoredModel(master, dict.fromkeys(master.matrices, _STORAGE))
@@ -54,8 +56,8 @@ def sample_text(
         network = LanguageModel(MountedWeights(backend, model).mount_all())
         for number, batch in enumerate(batches):
             count = batch.stop - batch.start
-            with network.head() as head:
-                states = network.new_state(count)
+            with backend.scope():
+                states = network.new_state(count, length)
                 logits = backend.empty(count, architecture.vocabulary)
                 for time in range(length - 1):
                     with backend.scope():
@@ -63,7 +65,7 @@ def sample_text(
                         hidden = network.hidden(
                             backend.upload(tokens[batch, time, None]), step, states
                         )
-                        backend.linear(hidden, head.matrices["head"], logits)
+                        backend.linear(hidden, network.head, logits)
                     tokens[batch, time + 1] = _draw(backend.read(logits), uniform[batch, time + 1])
                     on_progress(
                         f"Sampling {purpose}",

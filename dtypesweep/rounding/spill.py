@@ -1,8 +1,9 @@
-"""Rounded matrices, kept in a temporary file once there are too many to hold in memory."""
+"""Matrices, kept in a temporary file once there are too many to hold in memory."""
 
 import pickle
 import tempfile
 import weakref
+from typing import Generic, TypeVar
 
 from dtypesweep.errors import InputError
 from dtypesweep.formats.codec import Encoded
@@ -10,10 +11,11 @@ from dtypesweep.formats.storage import Storage
 
 HELD_BYTES = 256 << 20
 
-Key = tuple[str, Storage]
+Key = TypeVar("Key")
+Value = TypeVar("Value")
 
 
-class Spill:
+class Spill(Generic[Key, Value]):
     """Only this process can open the file, so what is unpickled is what was pickled."""
 
     def __init__(self) -> None:
@@ -24,17 +26,20 @@ class Spill:
     def __contains__(self, key: Key) -> bool:
         return key in self._places
 
-    def put(self, key: Key, encoded: Encoded) -> None:
+    def put(self, key: Key, value: Value) -> None:
         try:
             self._places[key] = self._file.seek(0, 2)
-            pickle.dump(encoded, self._file, pickle.HIGHEST_PROTOCOL)
+            pickle.dump(value, self._file, pickle.HIGHEST_PROTOCOL)
         except OSError as error:
             folder = tempfile.gettempdir()
             raise InputError(
-                f"no room for rounded weights in {folder} ({error.strerror}): set TMPDIR"
+                f"no room for matrices in {folder} ({error.strerror}): set TMPDIR"
             ) from error
 
-    def get(self, name: str, storage: Storage) -> Encoded:
-        self._file.seek(self._places[name, storage])
-        encoded: Encoded = pickle.load(self._file)
-        return encoded
+    def get(self, key: Key) -> Value:
+        self._file.seek(self._places[key])
+        value: Value = pickle.load(self._file)
+        return value
+
+
+RoundedMatrices = Spill[tuple[str, Storage], Encoded]

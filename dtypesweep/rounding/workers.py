@@ -15,6 +15,7 @@ from typing import TypeVar
 from dtypesweep.errors import DtypesweepWarning
 from dtypesweep.parallel import core_count, use_one_thread
 from dtypesweep.spec.master import Master
+from dtypesweep.spec.tensors import layer_of
 
 Result = TypeVar("Result")
 
@@ -30,7 +31,7 @@ def worker_count(master: Master) -> int:
     weights = sum(tensor.size for tensor in master.tensors.values())
     if weights < _LEAST_WEIGHTS or not hasattr(os, "sysconf"):
         return 0
-    shapes = [master.tensors[name].shape for name in master.layer(0).values()]
+    shapes = [master.tensors[name].shape for name in master.matrices if layer_of(name) is not None]
     each = max(16 * columns**2 + 32 * rows * columns for rows, columns in shapes)
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     count = min(core_count(), _MOST_WORKERS, memory // 2 // each)

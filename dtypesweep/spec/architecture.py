@@ -1,85 +1,122 @@
-"""A model's dimensions, and the tensors that follow from them, named as transformers names them."""
+"""A model as a list of layers, and the tensors that follow from them."""
 
-import math
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TypeVar
 
-Shapes = dict[str, tuple[int, ...]]
+from dtypesweep.spec.blocks import Block, Experts, Mlp
+from dtypesweep.spec.tensors import HEAD, Tensors, TensorSpec, norm, under
 
-EMBEDDING = "backbone.embeddings.weight"
-FINAL_NORM = "backbone.norm_f.weight"
-HEAD = "lm_head.weight"
-
-
-def layer_prefix(index: int) -> str:
-    return f"backbone.layers.{index}."
+Kind = TypeVar("Kind", bound=Block)
 
 
-def is_swept(name: str) -> bool:
-    return name in (EMBEDDING, HEAD) or name.endswith("_proj.weight")
+@dataclass(frozen=True)
+class Branch:
+    """output_factor × block(input_factor × its input). `name` is the prefix of its tensors."""
+
+    name: str
+    block: Block
+    input_factor: float = 1.0
+    output_factor: float = 1.0
 
 
-def kind_of(name: str) -> str:
-    """Gives the part of a name that is alike in every layer, such as `in_proj` or `A_log`."""
-    words = name.split(".")
-    return "embedding" if name == EMBEDDING else words[-2] if words[-1] == "weight" else words[-1]
+@dataclass(frozen=True)
+class Sublayer:
+    """x += the sum of the branches, each on rmsnorm(x)."""
+
+    norm: str
+    branches: tuple[Branch, ...]
+
+    def tensors(self, width: int, is_first: bool) -> Tensors:
+        tensors = norm(self.norm, width, "attn_norm" if is_first else "ffn_norm")
+        has_experts = any(isinstance(branch.block, Experts) for branch in self.branches)
+        for branch in self.branches:
+            if has_experts and isinstance(branch.block, Mlp):
+                tensors |= under(branch.name, branch.block.tensors(width, "_shexp"))
+            else:
+                tensors |= under(branch.name, branch.block.tensors(width))
+        return tensors
 
 
-def layer_of(name: str) -> int | None:
-    return int(name.split(".")[2]) if name.startswith("backbone.layers.") else None
+Layer = tuple[Sublayer, ...]
+
+
+@dataclass(frozen=True)
+class Names:
+    """The parts of a model outside its layers, as its checkpoints name them."""
+
+    root: str = "backbone"
+    embedding: str = "embeddings"
+    final_norm: str = "norm_f"
 
 
 @dataclass(frozen=True)
 class Architecture:
-    family: str  # smoke, mamba, falcon_mamba or mamba2
+    family: str  # smoke, or a row of model_types.py
     width: int
-    inner: int
-    layers: int = 1
-    vocabulary: int = 0
-    states: int = 16
-    taps: int = 4
-    rank: int = 0  # of Δ; not in Mamba-2
-    heads: int = 0  # only in Mamba-2, as are groups
-    groups: int = 1
+    vocabulary: int
+    layers: tuple[Layer, ...]
     tied: bool = True
-    bias: bool = False
-    conv_bias: bool = True
     epsilon: float = 1e-5
+    # Of Mamba's norm on δ, B and C.
     mixer_epsilon: float = 1e-6
-    delta_limit: tuple[float, float] = (0.0, math.inf)
-    norm_before_gate: bool = False
+    embedding_factor: float = 1.0
+    logit_factor: float = 1.0
+    names: Names = field(default=Names(), compare=False)
+    # The longest window that the config claims, which only a GGUF file records.
+    context: int | None = field(default=None, compare=False)
 
     @property
-    def conv_channels(self) -> int:
-        return self.inner + (2 * self.groups * self.states if self.family == "mamba2" else 0)
+    def depth(self) -> int:
+        return len(self.layers)
 
     @property
-    def projected(self) -> int:
-        """Counts the outputs of in_proj."""
-        return self.inner + self.conv_channels + self.heads
+    def embedding(self) -> str:
+        return f"{self.names.root}.{self.names.embedding}.weight"
 
-    def layer_shapes(self) -> Shapes:
-        mixer: Shapes = {
-            "in_proj.weight": (self.projected, self.width),
-            "conv1d.weight": (self.conv_channels, 1, self.taps),
-        }
-        if self.family == "mamba2":
-            mixer |= dict.fromkeys(("dt_bias", "A_log", "D"), (self.heads,))
-            mixer["norm.weight"] = (self.inner,)
-        else:
-            mixer["x_proj.weight"] = (self.rank + 2 * self.states, self.inner)
-            mixer["dt_proj.weight"] = (self.inner, self.rank)
-            mixer["A_log"] = (self.inner, self.states)
-            mixer |= dict.fromkeys(("dt_proj.bias", "D"), (self.inner,))
-        mixer["out_proj.weight"] = (self.width, self.inner)
-        if self.conv_bias:
-            mixer["conv1d.bias"] = (self.conv_channels,)
-        if self.bias:
-            mixer |= {"in_proj.bias": (self.projected,), "out_proj.bias": (self.width,)}
-        return {"norm.weight": (self.width,)} | {f"mixer.{k}": v for k, v in mixer.items()}
+    @property
+    def final_norm(self) -> str:
+        return f"{self.names.root}.{self.names.final_norm}.weight"
 
-    def shapes(self) -> Shapes:
-        shapes: Shapes = {EMBEDDING: (self.vocabulary, self.width)}
-        for index in range(self.layers):
-            shapes |= {layer_prefix(index) + k: v for k, v in self.layer_shapes().items()}
-        shapes[FINAL_NORM] = (self.width,)
-        return shapes if self.tied else shapes | {HEAD: shapes[EMBEDDING]}
+    def layer_name(self, index: int) -> str:
+        return f"{self.names.root}.layers.{index}"
+
+    def branches(self) -> Iterator[tuple[int, Branch]]:
+        for index, layer in enumerate(self.layers):
+            yield from ((index, branch) for sublayer in layer for branch in sublayer.branches)
+
+    def blocks(self, kind: type[Kind]) -> list[Kind]:
+        return [branch.block for _, branch in self.branches() if isinstance(branch.block, kind)]
+
+    def with_branches(self, change: Callable[[Branch], Branch]) -> "Architecture":
+        def changed(layer: Layer) -> Layer:
+            return tuple(Sublayer(each.norm, tuple(map(change, each.branches))) for each in layer)
+
+        return replace(self, layers=tuple(map(changed, self.layers)))
+
+    @cached_property
+    def layer_tensors(self) -> list[Tensors]:
+        """Gives each layer's, by their full names."""
+        layers: list[Tensors] = [{} for _ in self.layers]
+        for index, layer in enumerate(self.layers):
+            for sublayer in layer:
+                tensors = sublayer.tensors(self.width, sublayer is layer[0])
+                for name, tensor in under(self.layer_name(index), tensors).items():
+                    theirs = tuple(f"blk.{index}.{each}" for each in tensor.gguf)
+                    layers[index][name] = replace(tensor, gguf=theirs)
+        return layers
+
+    @cached_property
+    def tensors(self) -> Tensors:
+        table = TensorSpec((self.vocabulary, self.width), "matrix", ("token_embd.weight",))
+        tensors = {self.embedding: table}
+        for layer in self.layer_tensors:
+            tensors |= layer
+        tensors[self.final_norm] = TensorSpec((self.width,), "norm", ("output_norm.weight",))
+        return tensors if self.tied else tensors | {HEAD: replace(table, gguf=("output.weight",))}
+
+
+def uniform_layers(block: Block, depth: int) -> tuple[Layer, ...]:
+    """Gives the layers of a model that has only Mamba blocks."""
+    return ((Sublayer("norm", (Branch("mixer", block),)),),) * depth

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from dtypesweep.arrays import Array
 from dtypesweep.parallel import row_blocks, thread_map
-from dtypesweep.spec.architecture import EMBEDDING, HEAD, Architecture, is_swept, layer_prefix
+from dtypesweep.spec.architecture import Architecture
+from dtypesweep.spec.tensors import HEAD, TensorSpec
 
 
 class MasterTensor:
@@ -83,16 +85,19 @@ class Master:
     def is_smoke(self) -> bool:
         return self.architecture.family == "smoke"
 
-    @property
+    def spec(self, name: str) -> TensorSpec:
+        return self.architecture.tensors[name]
+
+    @cached_property
     def matrices(self) -> list[str]:
         """Names the swept tensors, in the order of the digest."""
-        return [name for name in self.tensors if is_swept(name)]
+        return [name for name in self.tensors if self.spec(name).swept]
 
     @property
     def head(self) -> str:
-        return HEAD if HEAD in self.tensors else EMBEDDING
+        return HEAD if HEAD in self.tensors else self.architecture.embedding
 
     def layer(self, index: int) -> dict[str, str]:
         """Names within the layer, such as `mixer.in_proj.weight`, to full names."""
-        prefix = layer_prefix(index)
-        return {name.removeprefix(prefix): name for name in self.tensors if name.startswith(prefix)}
+        prefix, names = self.architecture.layer_name(index), self.architecture.layer_tensors[index]
+        return {name.removeprefix(f"{prefix}."): name for name in names if name in self.tensors}

@@ -1,88 +1,85 @@
-"""Published shapes, with seeded weights drawn as Mamba initialises them."""
+"""The architectures of published models. Their weights are drawn, not fetched."""
 
 import math
 from dataclasses import replace
 
-import numpy as np
-
-from dtypesweep.arrays import Array
-from dtypesweep.spec import seeded
-from dtypesweep.spec.architecture import EMBEDDING, Architecture
-from dtypesweep.spec.master import Master, MasterTensor
-
-# A model of up to this many parameters is drawn once and kept; a larger one is drawn as it is read.
-_KEPT_PARAMETERS = 150_000_000
-_DELTA_RANGE = 0.001, 0.1
+from dtypesweep.spec.architecture import Architecture, Branch, Layer, Sublayer, uniform_layers
+from dtypesweep.spec.blocks import Attention, Block, Mamba, Mamba2, Mlp
+from dtypesweep.spec.model_types import MODEL_TYPES
 
 
-def _mamba(width: int, layers: int, vocabulary: int = 50280) -> Architecture:
-    return Architecture("mamba", width, 2 * width, layers, vocabulary, rank=width // 16)
+def mamba(width: int, depth: int, vocabulary: int = 50280) -> Architecture:
+    block = Mamba(2 * width, rank=math.ceil(width / 16))
+    return Architecture("mamba", width, vocabulary, uniform_layers(block, depth))
 
 
-def _mamba2(width: int, layers: int, vocabulary: int = 50288) -> Architecture:
-    return Architecture("mamba2", width, 2 * width, layers, vocabulary, 128, heads=width // 32)
+def _falcon_mamba() -> Architecture:
+    block = Mamba(8192, rank=256, selection_norm="plain")
+    return Architecture("falcon_mamba", 4096, 65024, uniform_layers(block, 64), tied=False)
+
+
+def _mamba2(width: int, depth: int, vocabulary: int = 50288, groups: int = 1) -> Architecture:
+    block = Mamba2(2 * width, 128, heads=width // 32, groups=groups)
+    return Architecture("mamba2", width, vocabulary, uniform_layers(block, depth))
+
+
+def _hybrid(
+    family: str, width: int, vocabulary: int, layers: list[list[list[Branch]]]
+) -> Architecture:
+    """Takes the branches of each sublayer of each layer."""
+    kind = MODEL_TYPES[family]
+
+    def layer(sublayers: list[list[Branch]]) -> Layer:
+        return tuple(map(Sublayer, kind.sublayers, map(tuple, sublayers)))
+
+    return Architecture(family, width, vocabulary, tuple(map(layer, layers)), names=kind.names)
+
+
+def _granite_350m() -> Architecture:
+    scan, attention, mlp = (
+        Branch(name, block, output_factor=0.246)
+        for name, block in (
+            ("mamba", Mamba2(1536, 128, heads=48)),
+            ("self_attn", Attention(12, 4, 64, scale=1 / 64)),
+            ("shared_mlp", Mlp("stacked", 2048)),
+        )
+    )
+    layers = [[[attention if i in (10, 13, 17, 27) else scan], [mlp]] for i in range(32)]
+    model = _hybrid("granitemoehybrid", 768, 100352, layers)
+    return replace(model, embedding_factor=12.0, logit_factor=1 / 3)
+
+
+def _falcon_h1_500m() -> Architecture:
+    factors = 8**-0.5, 0.25, 8**-0.5, 0.5, 8**-0.5
+    scan = Branch("mamba", Mamba2(1536, 128, heads=24, norm=None, factors=factors), 1.25, 18**-0.5)
+    attention = Branch("self_attn", Attention(8, 2, 64, 0.390625 / 8, 64, 1e11), 1.0, 0.9375)
+    mlp = Branch("feed_forward", Mlp("gated", 2048, 1.28**-0.5), 1.0, 0.5859375)
+    model = _hybrid("falcon_h1", 1024, 32784, [[[scan, attention], [mlp]]] * 36)
+    return replace(model, tied=False, embedding_factor=32**0.5, logit_factor=0.0390625)
+
+
+def _nemotron_4b() -> Architecture:
+    blocks: dict[str, Block] = {
+        "M": Mamba2(7680, 128, heads=96, groups=8),
+        "*": Attention(40, 8, 128, scale=128**-0.5),
+        "-": Mlp("squared_relu", 12544),
+    }
+    pattern = "M-M-M-MM-M-M*-M-M*-M-M-M*-M-M-MM*-MMM-M-M-"
+    layers = [[[Branch("mixer", blocks[letter])]] for letter in pattern]
+    return replace(_hybrid("nemotron_h", 3136, 131072, layers), tied=False)
 
 
 PRESETS = {
-    "mamba-130m": _mamba(768, 24),
-    "mamba-370m": _mamba(1024, 48),
-    "mamba-790m": _mamba(1536, 48),
-    "mamba-1.4b": _mamba(2048, 48),
-    "mamba-2.8b": _mamba(2560, 64),
-    "falcon-mamba-7b": replace(_mamba(4096, 64, 65024), family="falcon_mamba", tied=False),
+    "mamba-130m": mamba(768, 24),
+    "mamba-370m": mamba(1024, 48),
+    "mamba-790m": mamba(1536, 48),
+    "mamba-1.4b": mamba(2048, 48),
+    "mamba-2.8b": mamba(2560, 64),
+    "falcon-mamba-7b": _falcon_mamba(),
     "mamba2-130m": _mamba2(768, 24),
     "mamba2-2.7b": _mamba2(2560, 64),
-    "mamba-codestral-7b": replace(_mamba2(4096, 64, 32768), groups=8, tied=False),
+    "mamba-codestral-7b": replace(_mamba2(4096, 64, 32768, groups=8), tied=False),
+    "granite-4.0-h-350m": _granite_350m(),
+    "falcon-h1-0.5b": _falcon_h1_500m(),
+    "nemotron-3-nano-4b": _nemotron_4b(),
 }
-
-
-def _draw(
-    architecture: Architecture, seed: int, name: str, inputs: int, start: int, stop: int
-) -> Array:
-    def between(low: float, high: float) -> Array:
-        unit = seeded.uniform(seed, name, start, stop, 0.5).astype(np.float64) + 0.5
-        return low + (high - low) * unit
-
-    if name == EMBEDDING:
-        return seeded.normal(seed, name, start, stop, 0.02)
-    if name.endswith(("norm.weight", "norm_f.weight", ".D")):
-        return np.ones(stop - start)
-    if name.endswith("A_log"):
-        rates = (
-            between(1, 16)
-            if architecture.heads
-            else np.arange(start, stop) % architecture.states + 1.0
-        )
-        return np.log(rates)
-    if name.endswith(("dt_bias", "dt_proj.bias")):
-        return np.log(np.expm1(np.exp(between(*np.log(_DELTA_RANGE)))))
-    if name.endswith("conv1d.bias"):
-        inputs = architecture.taps
-    if name.endswith("out_proj.weight"):
-        inputs *= architecture.layers
-    return seeded.uniform(seed, name, start, stop, 1 / math.sqrt(inputs))
-
-
-def seeded_master(name: str, architecture: Architecture, seed: int) -> Master:
-    shapes = architecture.shapes()
-    keep = sum(map(math.prod, shapes.values())) <= _KEPT_PARAMETERS
-
-    def tensor(tensor_name: str, shape: tuple[int, ...]) -> MasterTensor:
-        def reader(rows: slice) -> Array:
-            columns = shape[-1]
-            span = rows.start * columns, rows.stop * columns
-            values = _draw(architecture, seed, tensor_name, columns, *span)
-            return values.astype(np.float32, copy=False).reshape(-1, columns)
-
-        return MasterTensor(tensor_name, shape, reader, keep)
-
-    tensors = {key: tensor(key, shape) for key, shape in shapes.items()}
-    return Master(name, name, architecture, tensors, random=True)
-
-
-def seeded_matrix(rows: int, columns: int, seed: int) -> MasterTensor:
-    def reader(block: slice) -> Array:
-        span = block.start * columns, block.stop * columns
-        return seeded.normal(seed, "matrix", *span, columns**-0.5).reshape(-1, columns)
-
-    return MasterTensor("matrix", (rows, columns), reader, rows * columns <= _KEPT_PARAMETERS)

@@ -6,7 +6,8 @@ import numpy as np
 
 from dtypesweep.arrays import Array
 from dtypesweep.spec import seeded
-from dtypesweep.spec.architecture import Architecture, layer_prefix
+from dtypesweep.spec.architecture import Architecture, uniform_layers
+from dtypesweep.spec.blocks import Smoke
 from dtypesweep.spec.master import Master, MasterTensor
 
 DEFAULT_WIDTH = 8
@@ -39,9 +40,10 @@ def smoke_master(width: int, seed: int | None) -> Master:
         "D": np.ones(inner, np.float32),
         "out_proj.weight": matrix("out_proj", width, inner, 13),
     }
-    named = {f"{layer_prefix(0)}mixer.{name}": array for name, array in arrays.items()}
+    architecture = Architecture("smoke", width, 0, uniform_layers(Smoke(inner), 1))
+    named = {f"{architecture.layer_name(0)}.mixer.{name}": array for name, array in arrays.items()}
     tensors = {name: MasterTensor.of(name, array) for name, array in named.items()}
-    return Master("smoke", "smoke", Architecture("smoke", width, inner, states=1), tensors)
+    return Master("smoke", "smoke", architecture, tensors)
 
 
 def smoke_input(batch: int, length: int, width: int, seed: int | None) -> Array:

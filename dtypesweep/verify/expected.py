@@ -1,5 +1,7 @@
 """The reference's answers for what the product holds: stored weights, a scan or a convolution."""
 
+from functools import partial
+
 import numpy as np
 
 from dtypesweep.arrays import Array
@@ -10,6 +12,7 @@ from dtypesweep.models.stored import StoredModel
 from dtypesweep.parallel import row_blocks, spans, thread_map
 from dtypesweep.reference import decoders
 from dtypesweep.reference import operators as reference
+from dtypesweep.reference.blocks import Weights
 
 _STATES_AT_ONCE = 1 << 15
 _WEIGHTS_WORTH_A_THREAD = 1 << 15
@@ -40,9 +43,9 @@ def reference_tensor(model: StoredModel, name: str) -> Array:
     return reference_rows(model.matrix(name), row_blocks(*tensor.shape))
 
 
-def reference_layer_weights(model: StoredModel, index: int) -> dict[str, Array]:
-    names = model.master.layer(index)
-    return {short: reference_tensor(model, name) for short, name in names.items()}
+def reference_layer_weights(model: StoredModel, index: int) -> Weights:
+    architecture = model.master.architecture
+    return Weights(architecture, partial(reference_tensor, model), architecture.layer_name(index))
 
 
 def _by_sequence(sequences: int, *tensors: Array) -> list[Array]:

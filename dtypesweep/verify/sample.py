@@ -11,9 +11,11 @@ from dtypesweep.models.language import Piece, Schedule, Watcher
 from dtypesweep.models.mounted import MountedWeights
 from dtypesweep.models.stored import StoredModel
 from dtypesweep.reference import blocks as reference
+from dtypesweep.spec.architecture import Architecture, Layer
 from dtypesweep.verify.expected import reference_layer_weights, reference_tensor
-from dtypesweep.verify.operators import ROW_SAMPLE, TOKEN_SAMPLE, Verifier
+from dtypesweep.verify.sampler import ROW_SAMPLE, TOKEN_SAMPLE
 from dtypesweep.verify.verdict import Coverage, Verdict
+from dtypesweep.verify.verifier import Verifier
 
 MODES = ("sample", "full", "off")
 # Up to this many weights × tokens, a sample is the whole.
@@ -26,7 +28,7 @@ _WHOLE_LAYER_TOKENS = 16
 
 def sampled_layers(model: StoredModel) -> set[int]:
     """Picks the first, middle and last layer, and one more for each way of storing a tensor."""
-    count = model.master.architecture.layers
+    count = model.master.architecture.depth
     usual = 0, count // 2, count - 1
     chosen, covered = set(usual), set[tuple[str, Storage | None]]()
     for index in (*usual, *range(count)):
@@ -38,15 +40,34 @@ def sampled_layers(model: StoredModel) -> set[int]:
     return chosen
 
 
+def _one_of_each_kind(architecture: Architecture, sampled: set[int]) -> set[int]:
+    """Prefers a layer that is sampled anyway, and then the one nearest to the middle."""
+    kinds: dict[Layer, int] = {}
+    middle = architecture.depth // 2
+    for index in sorted(
+        range(architecture.depth), key=lambda i: (i not in sampled, abs(i - middle))
+    ):
+        kinds.setdefault(architecture.layers[index], index)
+    return set(kinds.values())
+
+
 class VerifySample(Watcher):
-    """Verifies the sampled layers on the first and last piece, and one of them as a whole."""
+    """Verifies the sampled layers on the first and last piece, and one of each kind as a whole.
+
+    A state that is rounded cannot follow the reference's through a whole layer.
+    """
 
     def __init__(
-        self, weights: MountedWeights, schedule: Schedule, mode: str, first_run: bool = True
+        self,
+        weights: MountedWeights,
+        schedule: Schedule,
+        mode: str,
+        first_run: bool = True,
+        rounds_state: bool = False,
     ) -> None:
         super().__init__(weights.backend)
         master, pieces = weights.model.master, schedule.pieces
-        layers, tokens = master.architecture.layers, pieces[-1].stop
+        layers, tokens = master.architecture.depth, pieces[-1].stop
         work = tokens * sum(master.tensors[name].size for name in master.matrices)
         whole = mode == "full" or work <= _CHEAP_WORK
         self._weights, self._first_piece = weights, pieces[0]
@@ -54,15 +75,20 @@ class VerifySample(Watcher):
         self.verifier = Verifier(weights.backend, weights.origin, whole)
         self._layers = set(range(layers)) if whole else sampled_layers(weights.model)
         self._pieces = set(pieces) if whole else {pieces[0], pieces[-1]}
-        layer_size = sum(master.tensors[name].size for name in master.layer(0).values())
-        # Every layer of a model is of one kind.
-        self._whole_layers = (
-            {layers // 2} if whole or first_run or layer_size <= _CHEAP_LAYER else set()
-        )
+
+        def is_cheap(index: int) -> bool:
+            return (
+                sum(master.tensors[name].size for name in master.layer(index).values())
+                <= _CHEAP_LAYER
+            )
+
+        kinds = set() if rounds_state else _one_of_each_kind(master.architecture, self._layers)
+        self._whole_layers = {index for index in kinds if whole or first_run or is_cheap(index)}
+        self._layers |= self._whole_layers
         checked = sum(
             run.stop - run.start
             for piece in self._pieces
-            for run in self.verifier.runs(piece.stop - piece.start, TOKEN_SAMPLE)
+            for run in self.verifier.sample.runs(piece.stop - piece.start, TOKEN_SAMPLE)
         )
         rows = None if whole else math.prod(ROW_SAMPLE)
         self._coverage = Coverage(
@@ -73,11 +99,11 @@ class VerifySample(Watcher):
         self.verifier.where = "" if layer is None else f" in layer {layer}"
         if piece not in self._pieces or not (layer is None or layer in self._layers):
             return self._weights.backend
-        for name, tensor in self._weights.present.tensors.items():
+        for name, tensor in self._weights.tensors.items():
             if name not in self._uploads_checked:
                 self._uploads_checked.add(name)
                 self.verifier.uploaded(name, tensor, reference_tensor(self._weights.model, name))
-        return self.verifier
+        return self.verifier.operators
 
     def outside_layers(self, piece: Piece) -> Operators:
         return self._operators(piece, None)
@@ -90,12 +116,16 @@ class VerifySample(Watcher):
         # The start of the last sequence, whose state is zero and whose rows have an offset.
         length = x.shape[0] // piece.sequences
         start = x.shape[0] - length
-        rows = x[start : start + min(length, _WHOLE_LAYER_TOKENS), :]
-        model, before = self._weights.model, self._weights.backend.read(rows)
+        rows, read = (
+            slice(start, start + min(length, _WHOLE_LAYER_TOKENS)),
+            self.verifier.sample.read,
+        )
+        before, self.verifier.shares = read(x, rows), None
         yield self._operators(piece, index)
-        weights = reference_layer_weights(model, index)
+        chosen = None if self.verifier.shares is None else read(self.verifier.shares, rows) != 0
+        weights = reference_layer_weights(self._weights.model, index)
         self.verifier.whole_layer(
-            before, rows, reference.layer(before, weights, model.master.architecture)
+            before, x[rows, :], reference.layer(before, weights, index, chosen)
         )
 
     @property

@@ -6,3 +6,11 @@ DEVICE u64 hash_word(u64 word, u64 position) {
   word = (word ^ word >> 27) * 0x94D049BB133111EBull;
   return word ^ word >> 31;
 }
+
+// A number from 0 to 1. `start` is a hash_word, cut to 32 bits.
+DEVICE float uniform_number(u32 start, u32 place) {
+  u32 word = place * 0x9E3779B9u + start;
+  word = (word ^ word >> 16) * 0x85EBCA6Bu;
+  word = (word ^ word >> 13) * 0xC2B2AE35u;
+  return (word >> 8) * 0x1p-24f;
+}

@@ -12,6 +12,7 @@ typedef long long i64;
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
 
 template <int COUNT>
 struct alignas(4 * COUNT) Words {

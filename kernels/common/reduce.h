@@ -1,4 +1,4 @@
-// Reductions over a whole block. Every thread gets the result, combined in a fixed order.
+// Reductions over some lanes, or a block. Every thread gets the result, combined in a fixed order.
 
 struct Sum {
   template <typename T>
@@ -15,12 +15,19 @@ struct Smallest {
   DEVICE int operator()(int a, int b) const { return smaller(a, b); }
 };
 
+// Over each COUNT consecutive threads of a wave.
+template <int COUNT, typename T, typename Combine>
+DEVICE T reduce_lanes(T value, Combine combine) {
+  UNROLL for (int lanes = COUNT / 2; lanes > 0; lanes /= 2) {
+    value = combine(value, exchange_xor(value, lanes));
+  }
+  return value;
+}
+
 template <int THREADS, typename T, typename Combine>
 DEVICE T reduce_block(T value, Combine combine) {
   __shared__ T of_wave[THREADS / WAVE];
-  UNROLL for (int lanes = WAVE / 2; lanes > 0; lanes /= 2) {
-    value = combine(value, exchange_xor(value, lanes));
-  }
+  value = reduce_lanes<WAVE>(value, combine);
   if (threadIdx.x % WAVE == 0) of_wave[threadIdx.x / WAVE] = value;
   __syncthreads();
   value = of_wave[0];

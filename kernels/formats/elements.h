@@ -4,6 +4,7 @@
 //                            constant, and all that remains is two or three instructions
 //   scale(low, high)         the stored scale of a group with that range
 //   code(weight, low, high)  encodes, bit for bit as the host does
+//   neighbours(scaled)       the levels on either side, for an element of up to 16 bits
 //
 // No vendor's fp8 instruction is used: the same byte means different values on different chips.
 
@@ -62,6 +63,16 @@ DEVICE float small_integer(const u32* words, int bit, u32 flip, float zero) {
   return shifted - (float_of(origin) + zero);
 }
 
+struct Neighbours {
+  float below, above;
+};
+
+DEVICE Neighbours among_floats(float value, int mantissa, int lowest_exponent) {
+  const float binade = fmaxf(float_of(bits_of(value) & 0x7f800000), power_of_two(lowest_exponent));
+  const float step = binade * power_of_two(-mantissa), below = floorf(value / step) * step;
+  return {below, below + step};
+}
+
 template <int WIDTH>
 struct Element {
   typedef float Scale;
@@ -104,6 +115,7 @@ struct Float16 : Plain<16> {
     return half_to_float(words[bit / 32] >> bit % 32);
   }
   static DEVICE u64 code(float weight, float, float) { return float_to_half(weight); }
+  static DEVICE Neighbours neighbours(float value) { return among_floats(value, 10, -14); }
 };
 
 struct Bfloat16 : Plain<16> {
@@ -114,6 +126,7 @@ struct Bfloat16 : Plain<16> {
     const u32 bits = bits_of(weight);
     return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   }
+  static DEVICE Neighbours neighbours(float value) { return among_floats(value, 7, -126); }
 };
 
 enum Specials { FINITE, IEEE, NAN_AT_TOP, NAN_FOR_NEGATIVE_ZERO };
@@ -149,6 +162,10 @@ struct Minifloat : Element<1 + EXPONENT + MANTISSA> {
 
   static DEVICE u64 code(float weight, float low, float high) {
     return nearest(ratio(weight, scale(low, high)));
+  }
+
+  static DEVICE Neighbours neighbours(float scaled) {
+    return among_floats(scaled, MANTISSA, 1 - BIAS);
   }
 
   static DEVICE u32 nearest(float value) {
@@ -209,6 +226,11 @@ struct LookedUp : Element<4> {
   static DEVICE float level(const u32* words, int bit) {
     return table()[words[bit / 32] >> bit % 32 & 15];
   }
+  static DEVICE Neighbours neighbours(float scaled) {
+    int below = 0;
+    UNROLL for (int code = 1; code < 15; ++code) below += scaled > table()[code];
+    return {table()[below], table()[below + 1]};
+  }
 };
 
 __device__ const float IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
@@ -238,6 +260,8 @@ struct Integer : Element<WIDTH> {
   static constexpr u64 MASK = ~0ull >> (64 - WIDTH);
   // STEPS cut to float64's 53 bits, since rounding it up would wrap.
   static constexpr Real LARGEST = WIDTH <= 32 ? STEPS : STEPS - (STEPS >> 53);
+
+  static DEVICE Neighbours neighbours(float scaled) { return {floorf(scaled), floorf(scaled) + 1}; }
 };
 
 template <int WIDTH>
@@ -288,4 +312,5 @@ struct Binary : Element<1> {
     return float_of(mask_then_xor(at_top<1>(words, bit), 0x80000000, bits_of(1.0f)));
   }
   static DEVICE u64 code(float weight, float, float) { return weight < 0; }
+  static DEVICE Neighbours neighbours(float) { return {-1.0f, 1.0f}; }
 };

@@ -25,6 +25,37 @@ KERNEL(THREADS, 1) apply_gate(View gate, View out, int rows, int columns) {
   if (row < rows) out(row, column) *= silu(gate(row, column));
 }
 
+KERNEL(THREADS, 1)
+activate(View up, View gate, float gate_factor, View out, int rows, int columns) {
+  begin_kernel();
+  const i64 row = global_thread() / columns, column = global_thread() % columns;
+  if (row >= rows) return;
+  const float value = up(row, column), positive = value < 0.0f ? 0.0f : value;
+  out(row, column) =
+      gate ? silu(gate_factor * *gate.address(row, column)) * value : positive * positive;
+}
+
+KERNEL(THREADS, 1) scale_add(View x, float factor, View residual, View out, int rows, int columns) {
+  begin_kernel();
+  const i64 row = global_thread() / columns, column = global_thread() % columns;
+  if (row >= rows) return;
+  out(row, column) = fmaf(factor, x(row, column), residual ? *residual.address(row, column) : 0.0f);
+}
+
+KERNEL(THREADS, 1) take_rows(View x, View ids, View out, int rows, int columns) {
+  begin_kernel();
+  const i64 row = global_thread() / columns, column = global_thread() % columns;
+  if (row < rows) out(row, column) = x(bits_of(ids(row, 0)), column);
+}
+
+KERNEL(THREADS, 1) add_rows(View x, View ids, View shares, View out, int rows, int columns) {
+  begin_kernel();
+  const i64 row = global_thread() / columns, column = global_thread() % columns;
+  if (row >= rows) return;
+  const u32 token = bits_of(ids(row, 0));
+  out(token, column) = fmaf(shares(token, 0), x(row, column), out(token, column));
+}
+
 // Finishes a linear whose K-tiles were split (linear/split_k.h).
 KERNEL(THREADS, 1) sum_parts(View parts, int count, Epilogue finish, int tokens, int rows) {
   begin_kernel();

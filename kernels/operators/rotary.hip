@@ -1,5 +1,6 @@
 // Rotary embedding, one thread an element. In each head, element i < rotated / 2 turns with
-// element i + pairing / 2, by (start + token) * base^(-2i / pairing). The others are copied.
+// element i + pairing / 2, by position * base^(-2i / pairing). The others are copied. A sequence
+// has `length` tokens, and its first position is `start` plus what `past` holds.
 
 #include "common/portable.h"
 
@@ -7,7 +8,7 @@ constexpr int THREADS = 256;
 
 KERNEL(THREADS, 1)
 rotary(View x, View out, int tokens, int columns, int head_width, int rotated, int pairing,
-       int start, float base) {
+       int start, float base, View past, int length) {
   begin_kernel();
   const i64 token = global_thread() / columns;
   const int column = global_thread() % columns;
@@ -16,7 +17,8 @@ rotary(View x, View out, int tokens, int columns, int head_width, int rotated, i
   float value = x(token, column);
   if (in_head < pairing && pair < rotated / 2) {
     // In float32 the angle of a late position would be off by whole degrees.
-    const double angle = (start + token) * pow((double)base, -2.0 * pair / pairing);
+    const double position = start + token % length + (past ? (i64)*past.address(0, 0) : 0);
+    const double angle = position * pow((double)base, -2.0 * pair / pairing);
     const float partner =
         in_head < distance ? -x(token, column + distance) : x(token, column - distance);
     value = value * cos(angle) + partner * sin(angle);

@@ -7,6 +7,7 @@
 
 #include "common/portable.h"
 #include "common/activations.h"
+#include "operators/scan_operands.h"
 
 constexpr int THREADS = CHANNELS * LANES;
 constexpr int LANE_STATES = (STATE + LANES - 1) / LANES;
@@ -14,12 +15,6 @@ constexpr int PADDED_STATE = LANE_STATES * LANES;
 // A thread stages and finishes its own channel at every LANES-th token.
 constexpr int OWN_TOKENS = (SPAN + LANES - 1) / LANES;
 constexpr int OWN_B_AND_C = (SPAN * PADDED_STATE + THREADS - 1) / THREADS;
-
-struct Operands {
-  View u, delta, a_log, b, c, state, skip, delta_bias, gate, out;
-  int length, groups, group_channels, head_channels;
-  float least_delta, greatest_delta;
-};
 
 // What one token gives one channel: its step size Δ, or with SHARED_DECAY exp(Δ A); and Δ u.
 struct alignas(8) Discretised {

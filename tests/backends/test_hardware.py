@@ -9,8 +9,8 @@ from dtypesweep.backends.select import open_named
 from dtypesweep.formats.storage import Storage
 from dtypesweep.formats.stored_matrix import StoredMatrix
 from dtypesweep.reference import operators as reference
-from dtypesweep.spec.presets import seeded_matrix
-from dtypesweep.verify.operators import Verifier
+from dtypesweep.spec.drawn import seeded_matrix
+from dtypesweep.verify.verifier import Verifier
 
 pytestmark = pytest.mark.gpu
 
@@ -55,8 +55,10 @@ def test_conv_and_scan_past_2_to_the_31_elements(roomy):
     roomy.zero(past)
     roomy.zero(state)
     verifier = Verifier(roomy)
-    verifier.conv(x, roomy.upload(normal(width, 4)), None, past, u, sequences)
-    verifier.scan(Scan(u, x, roomy.upload(normal(width, 2)), x[:, :2], x[:, 2:4], state), y)
+    verifier.operators.conv(x, roomy.upload(normal(width, 4)), None, past, u, sequences)
+    verifier.operators.scan(
+        Scan(u, x, roomy.upload(normal(width, 2)), x[:, :2], x[:, 2:4], state), y
+    )
     assert verifier.verdict.failure is None
     assert verifier.verdict.error > 0
 
@@ -68,7 +70,7 @@ def test_a_matrix_of_more_than_2_to_the_31_weights(roomy):
         verifier = Verifier(roomy.with_kernels(kernels), lambda _: StoredMatrix(source, storage))
         for tokens in 1, 33:
             x = roomy.upload(np.random.default_rng(0).standard_normal((tokens, 4096), np.float32))
-            verifier.linear(x, matrix, roomy.empty(tokens, source.shape[0]))
+            verifier.operators.linear(x, matrix, roomy.empty(tokens, source.shape[0]))
         assert verifier.verdict.failure is None
         assert verifier.verdict.error > 0
 

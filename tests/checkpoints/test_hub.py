@@ -10,7 +10,6 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from dtypesweep.checkpoints.load import load_master
-from dtypesweep.spec.architecture import EMBEDDING
 from tests.helpers import CHECKPOINTS, QUICK, command, copy_checkpoint, edit_json
 
 REVISIONS = {
@@ -132,8 +131,8 @@ def test_a_published_vocabulary_with_no_tokenizer_takes_gpt_neox(hub, tmp_path):
     hub.run("--model", folder, *QUICK).assert_refused("--tokenizer")
     assert hub.fetched == []
     tensors = load_file(folder / "model.safetensors")
-    table = tensors[EMBEDDING]
-    tensors[EMBEDDING] = np.resize(table, (50280, table.shape[1]))
+    table = tensors["backbone.embeddings.weight"]
+    tensors["backbone.embeddings.weight"] = np.resize(table, (50280, table.shape[1]))
     save_file(tensors, folder / "model.safetensors")
     edit_json(folder / "config.json", vocab_size=50280)
     run = hub.run("--model", folder, *QUICK)

@@ -8,6 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 from dtypesweep import InputError, sweep
 from dtypesweep.checkpoints.load import load_master
+from dtypesweep.spec.blocks import Mamba2
 from tests.helpers import (
     CHECKPOINTS,
     DATA,
@@ -98,7 +99,7 @@ def test_assumed_groups_are_a_warning(mamba2_with):
 )
 def test_only_transformers_ignores_norm_before_gate(mamba2_with, dialect, obeyed):
     master = mamba2_with(dialect | {"n_groups": 2, "norm_before_gate": True})
-    assert master.architecture.norm_before_gate is obeyed
+    assert (master.architecture.blocks(Mamba2)[0].norm == "before_gate") is obeyed
     assert (master.identity != load_master(CHECKPOINTS["mamba2"]).identity) is obeyed
 
 

@@ -10,7 +10,6 @@ from dtypesweep import quantize, sweep
 from dtypesweep.backends.cpu import CpuBackend
 from dtypesweep.commands.quantize import job
 from dtypesweep.spec import presets
-from dtypesweep.spec.architecture import Architecture
 from tests.helpers import (
     CHECKPOINTS,
     DATA,
@@ -102,7 +101,7 @@ def test_a_budget_that_cannot_be_met_names_one_that_can(cli, save, option, limit
 
 
 def test_a_preset_has_no_vocabulary(monkeypatch, save):
-    monkeypatch.setitem(presets.PRESETS, "tiny", Architecture("mamba", 32, 64, 2, 64, rank=2))
+    monkeypatch.setitem(presets.PRESETS, "tiny", presets.mamba(32, 2, 64))
     report = quantize("tiny", save, max_size="40kB", backend="cpu")
     assert (report.ok, report.run_command[0]) == (True, "llama-bench")
     assert gguf.GGUFReader(save).get_field("tokenizer.ggml.model").contents() == "none"

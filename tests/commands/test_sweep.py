@@ -10,7 +10,6 @@ from dtypesweep.measure import evaluate
 from dtypesweep.measure.workload import WorkloadRequest
 from dtypesweep.models import language
 from dtypesweep.spec import presets
-from dtypesweep.spec.architecture import Architecture
 from tests.helpers import CHECKPOINTS, MAMBA, TEXT
 
 
@@ -73,7 +72,7 @@ def test_random_tokens_have_no_perplexity():
 
 
 def test_the_master_runs_once_and_layers_are_held_one_at_a_time(monkeypatch):
-    monkeypatch.setitem(presets.PRESETS, "deep", Architecture("mamba", 256, 512, 24, 64, rank=16))
+    monkeypatch.setitem(presets.PRESETS, "deep", presets.mamba(256, 24, 64))
     monkeypatch.setattr(presets, "_KEPT_PARAMETERS", 0)
     scans, scan = [], CpuBackend.scan
     monkeypatch.setattr(CpuBackend, "scan", lambda *a: scans.append(scan(*a)))

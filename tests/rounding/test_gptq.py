@@ -14,7 +14,7 @@ from dtypesweep.formats.registry import DTYPES
 from dtypesweep.formats.storage import Storage
 from dtypesweep.reference.operators import rmsnorm
 from dtypesweep.rounding.gptq import Curvature, round_compensated
-from dtypesweep.rounding.hessians import layer_hessians
+from dtypesweep.rounding.hessians import matrix_hessians
 from dtypesweep.rounding.progress import no_progress
 from dtypesweep.rounding.sampling import sample_text
 from dtypesweep.rounding.workers import in_workers, worker_count
@@ -69,9 +69,7 @@ def test_hessians_are_of_each_matrixs_own_inputs(backend):
         np.arange(40, dtype="i4").reshape(4, 10),
     )
     with open_named(backend) as opened:
-        hessians = {
-            k: v for layer in layer_hessians(opened, master, tokens) for k, v in layer.items()
-        }
+        hessians = dict(matrix_hessians(opened, master, tokens))
     assert [*hessians] == master.matrices[1:]
     embedded = master.tensors["backbone.embeddings.weight"].read(slice(0, 40))
     x = rmsnorm(embedded, master.tensors["backbone.layers.0.norm.weight"].read(), 1e-5)

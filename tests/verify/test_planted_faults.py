@@ -12,7 +12,6 @@ from dtypesweep.formats import codec
 from dtypesweep.formats.codec import ArraySource
 from dtypesweep.models.blocks import mamba, mamba2
 from dtypesweep.spec import presets
-from dtypesweep.spec.architecture import Architecture
 from dtypesweep.verify import sample
 from tests.helpers import CHECKPOINTS, MAMBA, copy_checkpoint, edit_tensors
 
@@ -49,7 +48,7 @@ def test_b_and_c_swapped_in_the_layer(monkeypatch, sampled, name):
 
 @pytest.fixture
 def negated_int4(monkeypatch, sampled):
-    monkeypatch.setitem(presets.PRESETS, "six", Architecture("mamba", 32, 64, 6, 64, rank=2))
+    monkeypatch.setitem(presets.PRESETS, "six", presets.mamba(32, 6, 64))
     pack = CpuBackend.pack
 
     def negated(self, source, storage):

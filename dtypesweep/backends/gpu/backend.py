@@ -11,16 +11,26 @@ import numpy as np
 
 from dtypesweep.arguments import option
 from dtypesweep.arrays import Array
-from dtypesweep.backends.base import DeviceFacts, GenericBackend, Identity, Work
+from dtypesweep.backends.base import (
+    DeviceFacts,
+    GenericBackend,
+    HostTimed,
+    Identity,
+    Recording,
+    Work,
+)
 from dtypesweep.backends.gpu import plans
 from dtypesweep.backends.gpu.driver import Device, Driver
 from dtypesweep.backends.gpu.layout import (
     K_TILE,
     TILE_ROWS,
+    AttentionOperands,
     DeviceMatrix,
     DeviceTensor,
     Epilogue,
     Range,
+    RoundingOperands,
+    RoutingOperands,
     ScanOperands,
     Tiling,
     ceil_div,
@@ -30,14 +40,16 @@ from dtypesweep.backends.gpu.layout import (
 from dtypesweep.backends.gpu.masters import Masters
 from dtypesweep.backends.gpu.plans import LinearPlan, Plan, format_program
 from dtypesweep.backends.gpu.programs import programs_for
-from dtypesweep.backends.gpu.runtime import Captured, Operand, Runtime, over
+from dtypesweep.backends.gpu.runtime import Operand, Runtime, over
 from dtypesweep.backends.gpu.source import Program
-from dtypesweep.backends.operators import SCORE, Rotary, Scan, ScanSizes
+from dtypesweep.backends.operators import SCORE, Attend, Rotary, Scan, ScanSizes, StateRounding
 from dtypesweep.backends.shapes import Shape
 from dtypesweep.errors import InputError
 from dtypesweep.formats.codec import Encoded, Encoder, MatrixSource, clipped_extremes
 from dtypesweep.formats.digest import MatrixHash, hash_tensor_scale
+from dtypesweep.formats.state import level_limits, value_limit
 from dtypesweep.formats.storage import Storage
+from dtypesweep.spec.blocks import Routing
 
 _ELEMENTWISE = Program.of("elementwise")
 _GRAM_SIDE = 64
@@ -64,6 +76,15 @@ def _flush_bytes(device: Device) -> int:
     # `bench` holds up to three times this, which must leave a small APU most of its memory.
     size = min(size, device.memory_bytes // 16)
     return ceil_div(size, _STREAM_BLOCK_BYTES) * _STREAM_BLOCK_BYTES
+
+
+def _scan_operands(scan: Scan[DeviceTensor], size: ScanSizes, out: DeviceTensor) -> ScanOperands:
+    inputs = scan.u, scan.delta, scan.a_log, scan.b, scan.c, scan.state
+    return ScanOperands(
+        tuple(map(view, (*inputs, scan.skip, scan.delta_bias, scan.gate, out))),
+        (size.length, size.groups, size.channels // size.groups, size.channels // size.heads),
+        scan.delta_limit,
+    )
 
 
 class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
@@ -106,11 +127,12 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
     def trim(self) -> None:
         self.runtime.memory.trim()
 
-    def scope(self) -> AbstractContextManager[object]:
-        return self.runtime.memory.scope()
+    def scope(self, varying: bool = False) -> AbstractContextManager[object]:
+        return self.runtime.memory.scope(varying)
 
-    def record(self, work: Work) -> Captured:
-        return self.runtime.capture(work)
+    def record(self, work: Work, in_graph: bool = True) -> Recording:
+        runtime = self.runtime
+        return runtime.capture(work) if in_graph else HostTimed(work, runtime.driver.synchronize)
 
     def expect(self, shapes: Iterable[Shape]) -> None:
         device = self.device
@@ -132,15 +154,15 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
             return self.runtime.get(tensor.address, tensor.shape, np.float32)
 
     def copy(self, source: DeviceTensor, out: DeviceTensor) -> None:
-        rows, columns = out.shape
-        if rows:
-            plan = over(_ELEMENTWISE, rows * columns)
-            self._launch(plan, source, out, rows, columns, kernel="copy_view")
+        self._each_element("copy_view", out, source, out)
 
     def zero(self, tensor: DeviceTensor) -> None:
         # By a kernel, because ROCm 7.0 can lose a memset that was captured in a graph.
-        if count := math.prod(tensor.shape):
-            self._launch(over(_ELEMENTWISE, count), tensor, *tensor.shape, kernel="zero_view")
+        self._each_element("zero_view", tensor, tensor)
+
+    def _each_element(self, kernel: str, like: DeviceTensor, *operands: Operand) -> None:
+        if count := math.prod(like.shape):
+            self._launch(over(_ELEMENTWISE, count), *operands, *like.shape, kernel=kernel)
 
     def reader(self, size: int) -> Work:
         blocks = self.empty(size // _STREAM_BLOCK_BYTES, _STREAM_BLOCK_BYTES // 4)
@@ -210,9 +232,7 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
         plan = Plan(Program.of("rmsnorm"), x.shape[0] * groups, 256)
         self._launch(plan, x, weight, out, groups, x.shape[1] // groups, float(epsilon))
         if gate is not None:
-            self._launch(
-                over(_ELEMENTWISE, math.prod(out.shape)), gate, out, *out.shape, kernel="apply_gate"
-            )
+            self._each_element("apply_gate", out, gate, out)
 
     def linear(
         self,
@@ -266,19 +286,87 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
         size = ScanSizes.of(scan)
         group_channels, shared_decay = size.channels // size.groups, scan.a_log.shape[1] == 1
         groups = size.sequences * size.groups
-        inputs = scan.u, scan.delta, scan.a_log, scan.b, scan.c, scan.state
-        operands = ScanOperands(
-            tuple(map(view, (*inputs, scan.skip, scan.delta_bias, scan.gate, out))),
-            (size.length, size.groups, group_channels, size.channels // size.heads),
-            scan.delta_limit,
-        )
         plan = plans.scan(size.states, shared_decay, size.length, groups, group_channels)
-        self._launch(plan, operands)
+        self._launch(plan, _scan_operands(scan, size, out))
 
-    def rotary(self, x: DeviceTensor, out: DeviceTensor, rotary: Rotary) -> None:
+    def rounded_scan(
+        self, scan: Scan[DeviceTensor], rounding: StateRounding, out: DeviceTensor
+    ) -> None:
+        size, element = ScanSizes.of(scan), rounding.storage.element
+        choices = RoundingOperands(
+            (rounding.key or 0, rounding.first_token),
+            rounding.key is not None,
+            (value_limit(element), *level_limits(element)),
+        )
+        plan = plans.rounded_scan(rounding.storage, size.states, size.sequences * size.channels)
+        self._launch(
+            plan, _scan_operands(scan, size, out), choices, size.sequences, scan.a_log.shape[1]
+        )
+
+    def rotary(
+        self,
+        x: DeviceTensor,
+        out: DeviceTensor,
+        rotary: Rotary,
+        past: DeviceTensor | None = None,
+        sequences: int = 1,
+    ) -> None:
         plan = over(Program.of("rotary"), x.shape[0] * x.shape[1])
         sizes = rotary.head_width, rotary.rotated, rotary.pairing, rotary.start
-        self._launch(plan, x, out, *x.shape, *sizes, float(rotary.base))
+        self._launch(
+            plan, x, out, *x.shape, *sizes, float(rotary.base), past, x.shape[0] // sequences
+        )
+
+    def attention(self, attend: Attend[DeviceTensor], out: DeviceTensor) -> None:
+        width, outputs = attend.head_width, math.prod(out.shape)
+        queries, kv_heads = attend.length * attend.group, attend.sequences * attend.kv_heads
+        plan = plans.attention(width, queries, kv_heads, attend.window, self.device.processors)
+        with self.scope():
+            parts = (
+                self.empty(plan.splits * queries * kv_heads, width + 2) if plan.splits > 1 else None
+            )
+            inputs = attend.q, attend.k, attend.v, attend.keys, attend.values, attend.past
+            sizes = attend.sequences, attend.length, attend.window, attend.kv_heads, attend.group
+            views = tuple(map(view, (*inputs, out, parts)))
+            operands = AttentionOperands(views, (*sizes, plan.splits), attend.scale)
+            appending = over(plan.program, math.prod(attend.k.shape))
+            self._launch(appending, operands, kernel="append_to_cache")
+            self._launch(plan, operands)
+            finishing = over(plan.program, outputs if parts else 1)
+            self._launch(finishing, operands, kernel="finish_attention")
+
+    def activate(
+        self, up: DeviceTensor, gate: DeviceTensor | None, gate_factor: float, out: DeviceTensor
+    ) -> None:
+        self._each_element("activate", out, up, gate, float(gate_factor), out)
+
+    def scale_add(
+        self, x: DeviceTensor, factor: float, residual: DeviceTensor | None, out: DeviceTensor
+    ) -> None:
+        self._each_element("scale_add", out, x, float(factor), residual, out)
+
+    def route(
+        self,
+        x: DeviceTensor,
+        router: DeviceTensor,
+        correction: DeviceTensor | None,
+        routing: Routing,
+        out: DeviceTensor,
+    ) -> None:
+        counts = routing.chosen, routing.groups, routing.kept_groups
+        choices = RoutingOperands(
+            (routing.scoring == "sigmoid", routing.normalised, *counts), routing.factor
+        )
+        plan = Plan(Program.of("route"), x.shape[0], 256)
+        self._launch(plan, x, router, correction, choices, out, *router.shape)
+
+    def take_rows(self, x: DeviceTensor, ids: DeviceTensor, out: DeviceTensor) -> None:
+        self._each_element("take_rows", out, x, ids, out)
+
+    def add_rows(
+        self, x: DeviceTensor, ids: DeviceTensor, shares: DeviceTensor, out: DeviceTensor
+    ) -> None:
+        self._each_element("add_rows", x, x, ids, shares, out)
 
     def score(self, logits: DeviceTensor, master: DeviceTensor, targets: DeviceTensor) -> Array:
         rows, columns = logits.shape

@@ -151,6 +151,22 @@ class ScanOperands(ctypes.Structure):
     _fields_ = (("views", View * 10), ("sizes", ctypes.c_int * 4), ("limit", ctypes.c_float * 2))
 
 
+class RoundingOperands(ctypes.Structure):
+    _fields_ = (
+        ("words", ctypes.c_uint64 * 2),
+        ("stochastic", ctypes.c_int),
+        ("limits", ctypes.c_float * 3),
+    )
+
+
+class AttentionOperands(ctypes.Structure):
+    _fields_ = (("views", View * 8), ("sizes", ctypes.c_int * 6), ("scale", ctypes.c_float))
+
+
+class RoutingOperands(ctypes.Structure):
+    _fields_ = (("choices", ctypes.c_int * 5), ("factor", ctypes.c_float))
+
+
 class Range(ctypes.Structure):
     _fields_ = (("low", ctypes.c_float), ("high", ctypes.c_float))
 

@@ -33,15 +33,18 @@ class Memory:
     def __init__(self, driver: Driver, make_room: Callable[[], None]) -> None:
         self._driver, self._make_room = driver, make_room
         self._pool = self._shared_pool = Pool(driver)
-        self._scopes = [ExitStack()]
+        self._scopes, self._varying = [ExitStack()], False
 
     @contextmanager
-    def scope(self) -> Iterator[None]:
+    def scope(self, varying: bool = False) -> Iterator[None]:
+        """Varying sizes are rounded up to powers of two, or the pool would keep one of each."""
+        outer, self._varying = self._varying, self._varying or varying
         with ExitStack() as scope:
             self._scopes.append(scope)
             try:
                 yield
             finally:
+                self._varying = outer
                 self._scopes.pop()
 
     @contextmanager
@@ -59,6 +62,7 @@ class Memory:
 
     def take(self, size: int) -> int:
         size, pool = max(size, 4), self._pool
+        size = 1 << (size - 1).bit_length() if self._varying else size
         try:
             address = pool.take(size)
         except OutOfMemory:

@@ -21,6 +21,8 @@ _LEAST_K_TILES_PER_SPLIT = 4
 # A short matrix gets fewer rows a block, until there are this many blocks.
 _LEAST_BLOCKS = 128
 _LEAST_WARPS = 4
+_ATTENTION_SIDE = 16
+_LEAST_KEYS_PER_SPLIT = 64
 # Weights beyond this would push each other out of the cache before they were used.
 PREFETCH_BYTES = 16 << 20
 
@@ -33,9 +35,13 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class LinearPlan(Plan):
-    # Split-K: this many blocks share each output, and sum_parts adds up what they leave.
+class SplitPlan(Plan):
+    # This many blocks share each output, and a later kernel combines what they leave.
     splits: int = 1
+
+
+@dataclass(frozen=True)
+class LinearPlan(SplitPlan):
     k_tiles_per_split: int = 0
     block_tokens: int = 1
 
@@ -149,3 +155,23 @@ def scan(states: int, shared_decay: bool, length: int, groups: int, group_channe
         SHARED_DECAY=int(shared_decay),
     )
     return Plan(program, groups * ceil_div(group_channels, channels), lanes * channels)
+
+
+def rounded_scan(storage: Storage, states: int, channels: int) -> Plan:
+    """`channels` counts those of every sequence."""
+    lanes = min(WARP, 1 << (ceil_div(states, 4) - 1).bit_length())
+    program = Program.of(
+        "rounded_scan", FORMAT=storage.element.device_type, STATE=states, LANES=lanes
+    )
+    return Plan(program, ceil_div(channels * lanes, 128), 128)
+
+
+def attention(
+    head_width: int, queries: int, kv_heads: int, window: int, processors: int
+) -> SplitPlan:
+    """`queries` counts those of one KV head, and `kv_heads` those of every sequence."""
+    rows = 1 if queries <= _ATTENTION_SIDE else 4
+    blocks = kv_heads * ceil_div(queries, rows * _ATTENTION_SIDE)
+    splits = max(1, min(2 * processors // blocks, window // _LEAST_KEYS_PER_SPLIT))
+    program = Program.of("attention", HEAD_WIDTH=head_width, ROWS=rows)
+    return SplitPlan(program, blocks * splits, _BLOCK_THREADS, splits)

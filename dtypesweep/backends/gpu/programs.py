@@ -7,16 +7,18 @@ from dtypesweep.backends.gpu.driver import Target
 from dtypesweep.backends.gpu.layout import Tiling
 from dtypesweep.backends.gpu.source import Program
 from dtypesweep.backends.shapes import (
+    AttentionShape,
     ConvShape,
     EmbedShape,
     EncodeShape,
     LinearShape,
+    RoundedScanShape,
     ScanShape,
     Shape,
 )
 from dtypesweep.formats.storage import Storage
 
-_SINGLE_VARIANTS = "elementwise", "stream", "rmsnorm", "rotary", "score", "gram"
+_SINGLE_VARIANTS = "elementwise", "stream", "rmsnorm", "rotary", "score", "gram", "route"
 # (states, shared decay) of the smoke block, Mamba and Mamba-2.
 _SCANS = (1, True), (16, False), (128, True)
 # (tokens, rows) that lead a device of this many processors to every variant of a linear kernel.
@@ -51,6 +53,10 @@ def programs_for(
                 programs.append(plans.conv(taps, 1, length, 1).program)
             case ScanShape(states, shared_decay, length):
                 programs.append(plans.scan(states, shared_decay, length, 1, 1).program)
+            case RoundedScanShape(storage, states):
+                programs.append(plans.rounded_scan(storage, states, 1).program)
+            case AttentionShape(head_width, queries):
+                programs.append(plans.attention(head_width, queries, 1, 1, 1).program)
             case str(name):
                 programs.append(Program.of(name))
     return list(dict.fromkeys(programs))
@@ -61,6 +67,7 @@ def catalogue(target: Target, storages: Iterable[Storage]) -> dict[Program, str 
     shapes: list[Shape] = [*_SINGLE_VARIANTS]
     for length in 1, 2:
         shapes += [ConvShape(4, length), *(ScanShape(*scan, length) for scan in _SCANS)]
+    shapes += [AttentionShape(width, queries) for width in (64, 128) for queries in (1, 2048)]
     programs = dict.fromkeys(programs_for(shapes, target, _PROCESSORS, "portable"))
     for storage in storages:
         shapes = [EncodeShape(storage), EmbedShape(storage)]

@@ -1,72 +1,193 @@
-"""How llama.cpp names and shapes a Mamba model's tensors and settings, and what it cannot hold."""
+"""A model's settings as llama.cpp takes them, and what it cannot hold."""
 
 import math
-
-import gguf
+from dataclasses import replace
 
 from dtypesweep.errors import InputError
-from dtypesweep.spec.architecture import Architecture, kind_of
+from dtypesweep.spec.architecture import Architecture
+from dtypesweep.spec.blocks import Attention, Block, Experts, Mamba, Mamba2, Mlp, Recurrent
 from dtypesweep.spec.master import Master
+from dtypesweep.spec.model_types import MODEL_TYPES
 
-_MOST_LAYERS = 512
+_MOST_LAYERS = _MOST_EXPERTS = 512
 # llama.cpp has one epsilon, where FalconMamba has two. Two this close compute nearly the same.
 _EPSILON_GAP = 2e-5
+# A recurrent model has no limit, but llama.cpp wants a number.
+_USUAL_CONTEXT = 1 << 20
+_ANY_INNER_WIDTH = "nemotron_h", "falcon-h1"
+_OF_ONE_KIND = "mamba", "mamba2", "llama", "granite", "granitemoe"
+_WITH_BIASES = "llama", "granitehybrid", "nemotron_h"
 
-Setting = int | float | bool
+Settings = dict[str, int | float | bool]
 
 
-def architecture_name(architecture: Architecture) -> str:
-    return "mamba2" if architecture.family == "mamba2" else "mamba"
+def architecture_name(model: Architecture) -> str:
+    name, has_experts = MODEL_TYPES[model.family].gguf, bool(model.blocks(Experts))
+    if name == "granitehybrid" and not model.blocks(Recurrent):
+        return "granitemoe" if has_experts else "granite"
+    return f"{name}_moe" if name == "nemotron_h" and has_experts else name
+
+
+def has_factor_settings(model: Architecture) -> bool:
+    """Only Granite has settings for multipliers. The others' go into their weights."""
+    return MODEL_TYPES[model.family].gguf == "granitehybrid"
+
+
+def _obstacles(model: Architecture) -> dict[str, bool]:
+    name, blocks = MODEL_TYPES[model.family].gguf, model.blocks
+    scans, mlps, experts = blocks(Recurrent), blocks(Mlp), blocks(Experts)
+    two_epsilons = abs(model.mixer_epsilon - model.epsilon) > _EPSILON_GAP
+    # Only Nemotron's MLPs may differ from each other.
+    alike = [
+        block
+        for block in blocks(Block)
+        if not (name == "nemotron_h" and block in mlps and not experts)
+    ]
+    widths = {block.hidden for block in (*mlps, *(each.expert for each in experts))}
+    return {
+        "biases on the projections (use_bias)": any(block.biased for block in scans),
+        "biases in attention (attention_bias)": any(
+            block.biased
+            and (name not in _WITH_BIASES or block.heads * block.head_width != model.width)
+            for block in blocks(Attention)
+        ),
+        "biases beside experts (mlp_bias)": any(
+            each.biased or each.expert.biased for each in experts
+        )
+        or any(experts and each.biased for each in mlps),
+        "a limit on Δ (time_step_limit or dt_limit)": any(
+            block.delta_limit != (0, math.inf) for block in blocks(Mamba2)
+        ),
+        "norm_before_gate": any(block.norm == "before_gate" for block in blocks(Mamba2)),
+        "a mixer_rms_eps unlike layer_norm_epsilon": two_epsilons
+        and any(block.selection_norm for block in blocks(Mamba)),
+        "an inner width that is not twice the width (expand)": name not in _ANY_INNER_WIDTH
+        and any(block.inner != 2 * model.width for block in scans),
+        "layers of one kind that differ in size": len(set(alike)) > len(set(map(type, alike)))
+        or (name == "jamba" and len(widths) > 1),
+        "layers with experts beside MLPs without": name != "jamba"
+        and len(experts) not in (0, len(mlps)),
+        "a hybrid that lacks attention, or lacks Mamba layers": architecture_name(model)
+        not in _OF_ONE_KIND
+        and not (scans and blocks(Attention)),
+        f"more than {_MOST_LAYERS} layers": model.depth > _MOST_LAYERS,
+        f"more than {_MOST_EXPERTS} experts": any(block.count > _MOST_EXPERTS for block in experts),
+    }
 
 
 def refuse_unholdable(master: Master) -> None:
-    model = master.architecture
-    two_epsilons = abs(model.mixer_epsilon - model.epsilon) > _EPSILON_GAP
-    obstacles = {
-        "the smoke block, which is no language model": master.is_smoke,
-        "biases on the projections (use_bias)": model.bias,
-        "a limit on Δ (time_step_limit or dt_limit)": model.delta_limit != (0, math.inf),
-        "norm_before_gate": model.norm_before_gate,
-        "a mixer_rms_eps unlike layer_norm_epsilon": model.family == "falcon_mamba"
-        and two_epsilons,
-        "an inner width that is not twice the width (expand)": model.inner != 2 * model.width,
-        f"more than {_MOST_LAYERS} layers": model.layers > _MOST_LAYERS,
-    }
+    obstacles = (
+        {"the smoke block, which is no language model": True}
+        if master.is_smoke
+        else _obstacles(master.architecture)
+    )
     if found := [obstacle for obstacle, present in obstacles.items() if present]:
         raise InputError(
             f"{master.source}: GGUF, as llama.cpp runs it, has no place for {found[0]}"
         )
 
 
-def settings(model: Architecture) -> dict[str, Setting]:
+def with_conv_bias(model: Architecture) -> Architecture:
+    """llama.cpp always adds a bias to the convolution, so one of zeros stands for none."""
+    return model.with_branches(
+        lambda branch: (
+            replace(branch, block=replace(branch.block, conv_bias=True))
+            if isinstance(branch.block, Recurrent)
+            else branch
+        )
+    )
+
+
+def _block_settings(block: Block, has_factors: bool) -> Settings:
+    found: Settings = {}
+    if isinstance(block, Recurrent):
+        found = {
+            "ssm.conv_kernel": block.taps,
+            "ssm.inner_size": block.inner,
+            "ssm.state_size": block.states,
+        }
+    match block:
+        case Mamba():
+            found |= {
+                "ssm.time_step_rank": block.rank,
+                "ssm.dt_b_c_rms": block.selection_norm == "plain",
+            }
+        case Mamba2():
+            found |= {"ssm.time_step_rank": block.heads, "ssm.group_count": block.groups}
+        case Attention():
+            found |= {"rope.freq_base": block.base} if block.rotated else {}
+            found |= (
+                {"attention.scale": block.scale, "rope.scaling.finetuned": block.rotated > 0}
+                if has_factors
+                else {}
+            )
+        case Experts(routing=routing):
+            found["expert_used_count"] = routing.chosen
+            if routing.scoring == "sigmoid":
+                found |= {
+                    "expert_weights_norm": routing.normalised,
+                    "expert_weights_scale": routing.factor,
+                }
+                found |= {
+                    "expert_group_count": routing.groups,
+                    "expert_group_used_count": routing.kept_groups,
+                }
+    return found
+
+
+def settings(model: Architecture) -> Settings:
     """Gives those that decide the maths, by their keys after the architecture's name."""
-    shared: dict[str, Setting] = {
+    has_factors = has_factor_settings(model)
+    found: Settings = {
         "embedding_length": model.width,
-        "block_count": model.layers,
+        "block_count": model.depth,
         "attention.layer_norm_rms_epsilon": model.epsilon,
-        "ssm.conv_kernel": model.taps,
-        "ssm.inner_size": model.inner,
-        "ssm.state_size": model.states,
-        "ssm.time_step_rank": model.heads or model.rank,
     }
-    if model.family == "mamba2":
-        return shared | {"ssm.group_count": model.groups}
-    return shared | {"ssm.dt_b_c_rms": model.family == "falcon_mamba"}
+    for block in model.blocks(Block):
+        found |= _block_settings(block, has_factors)
+    if has_factors:
+        residual = model.layers[0][0].branches[0].output_factor
+        found |= {
+            "embedding_scale": model.embedding_factor,
+            "residual_scale": residual,
+            "logit_scale": 1 / model.logit_factor,
+        }
+    return found
 
 
-def tensor_layout(model: Architecture) -> dict[str, tuple[str, tuple[int, ...]]]:
-    """Maps each tensor's name here to its name and shape in the file."""
-    known = gguf.MODEL_ARCH.MAMBA2 if model.family == "mamba2" else gguf.MODEL_ARCH.MAMBA
-    names, layout = gguf.get_tensor_name_map(known, model.layers), {}
-    for name, shape in model.shapes().items():
-        kind = kind_of(name)
-        if kind == "conv1d":
-            shape = shape[0], shape[2]
-        elif model.family == "mamba2" and kind in ("A_log", "D"):
-            shape = model.heads, 1
-        elif name.endswith("mixer.norm.weight"):
-            shape = model.groups, model.inner // model.groups
-        theirs = names.get_name(name.replace("dt_bias", "dt_proj.bias"), (".weight", ".bias"))
-        assert theirs, name
-        layout[name] = theirs, shape
-    return layout
+def unstated_settings(model: Architecture) -> Settings:
+    """Gives what llama.cpp takes where a file is silent, if that is not zero."""
+    ones = "embedding_scale", "residual_scale", "logit_scale", "expert_weights_scale"
+    found: Settings = dict.fromkeys((*ones, "expert_group_count", "expert_group_used_count"), 1)
+    for block in model.blocks(Attention):
+        found["attention.scale"] = block.head_width**-0.5
+    return found | {"rope.freq_base": 1e4, "rope.scaling.finetuned": True}
+
+
+def sizes(model: Architecture) -> dict[str, int | list[int]]:
+    """Gives what the tensors show too. llama.cpp tells a layer's kind by the zeros in a list."""
+    kv_heads, hidden = [0] * model.depth, [0] * model.depth
+    found: dict[str, int | list[int]] = {"context_length": model.context or _USUAL_CONTEXT}
+    found["attention.head_count"] = max((block.heads for block in model.blocks(Mamba2)), default=0)
+    for index, branch in model.branches():
+        match block := branch.block:
+            case Attention():
+                kv_heads[index] = block.kv_heads
+                found |= {
+                    "attention.head_count": block.heads,
+                    "rope.dimension_count": block.rotated or block.head_width,
+                }
+                found |= {f"attention.{part}_length": block.head_width for part in ("key", "value")}
+            case Experts():
+                hidden[index] = block.expert.hidden
+                found |= {"expert_count": block.count, "expert_feed_forward_length": hidden[index]}
+                found |= {"moe_latent_size": block.latent} if block.latent else {}
+            case Mlp() if hidden[index]:
+                found |= {
+                    "expert_shared_count": 1,
+                    "expert_shared_feed_forward_length": block.hidden,
+                }
+            case Mlp():
+                hidden[index] = block.hidden
+    lists = {"attention.head_count_kv": kv_heads, "feed_forward_length": hidden}
+    return found | {key: each if len(set(each)) > 1 else each[0] for key, each in lists.items()}

@@ -5,7 +5,6 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -14,25 +13,28 @@ import numpy as np
 
 from dtypesweep.arrays import Array
 from dtypesweep.checkpoints.gguf.blocks import GGML_NAMES, ggml_bytes
-from dtypesweep.checkpoints.gguf.model import architecture_name, settings, tensor_layout
+from dtypesweep.checkpoints.gguf.layout import GgufTensor, tensor_layout
+from dtypesweep.checkpoints.gguf.model import architecture_name, settings, sizes, with_conv_bias
 from dtypesweep.checkpoints.gguf.vocabulary import Vocabulary
 from dtypesweep.formats.codec import Encoded
 from dtypesweep.formats.storage import MASTER, Storage
-from dtypesweep.spec.architecture import kind_of
 from dtypesweep.spec.master import Master
 
-# A recurrent model has no limit, but llama.cpp wants a number.
-_CONTEXT_LENGTH = 1 << 20
 _VALUE_TYPES = {
     int: gguf.GGUFValueType.UINT32,
     float: gguf.GGUFValueType.FLOAT32,
     bool: gguf.GGUFValueType.BOOL,
+    list: gguf.GGUFValueType.ARRAY,
 }
 
 
-def padded(size: int) -> int:
+def _padded(size: int) -> int:
     """Gives the room that a tensor takes in the file."""
     return size + -size % int(gguf.GGUF_DEFAULT_ALIGNMENT)
+
+
+def _tensor_bytes(tensor: GgufTensor, storage: Storage) -> int:
+    return storage.nbytes(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
 def _file_type(storages: Mapping[str, Storage], master: Master) -> gguf.LlamaFileType:
@@ -51,33 +53,36 @@ class GgufFile:
 
     def __init__(self, master: Master, vocabulary: Vocabulary | None) -> None:
         self._master, self._vocabulary = master, vocabulary
-        # llama.cpp always adds a bias to the convolution, so one of zeros stands for none.
-        self._layout = tensor_layout(replace(master.architecture, conv_bias=True))
+        self._layout = tensor_layout(with_conv_bias(master.architecture))
+        # The matrices that must have one dtype, such as a stack of experts, with their tensors.
+        self.groups: dict[tuple[str, ...], list[GgufTensor]] = {}
+        for tensor in self._layout.values():
+            names = tuple(name for name, _ in tensor.parts)
+            if names[0] in master.tensors and master.spec(names[0]).swept:
+                self.groups.setdefault(names, []).append(tensor)
 
-    def _tensor_bytes(self, name: str, storages: Mapping[str, Storage]) -> int:
-        shape = self._layout[name][1]
-        return storages.get(name, MASTER).nbytes(math.prod(shape[:-1]), shape[-1])
+    def group_bytes(self, group: tuple[str, ...], storage: Storage) -> int:
+        return sum(_padded(_tensor_bytes(tensor, storage)) for tensor in self.groups[group])
 
     def _begin(self, writer: gguf.GGUFWriter, storages: Mapping[str, Storage]) -> None:
         model = self._master.architecture
         writer.add_name(Path(self._master.source).name.encode(errors="replace").decode())
         writer.add_file_type(_file_type(storages, self._master))
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        writer.add_context_length(_CONTEXT_LENGTH)
-        writer.add_feed_forward_length(0)
-        writer.add_head_count(model.heads)
-        for key, value in settings(model).items():
+        for key, value in (sizes(model) | settings(model)).items():
             writer.add_key_value(f"{writer.arch}.{key}", value, _VALUE_TYPES[type(value)])
         if self._vocabulary:
             self._vocabulary.add_to(writer)
         else:
             writer.add_tokenizer_model("none")
             writer.add_vocab_size(model.vocabulary)
-        for name, (theirs, shape) in self._layout.items():
-            kind = gguf.GGMLQuantizationType[GGML_NAMES[storages.get(name, MASTER).dtype.name]]
-            writer.add_tensor_info(
-                theirs, shape, np.dtype("f4"), self._tensor_bytes(name, storages), kind
+        for name, tensor in self._layout.items():
+            storage = storages.get(tensor.parts[0][0], MASTER)
+            kind, size = (
+                gguf.GGMLQuantizationType[GGML_NAMES[storage.dtype.name]],
+                _tensor_bytes(tensor, storage),
             )
+            writer.add_tensor_info(name, tensor.shape, np.dtype("f4"), size, kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
@@ -92,26 +97,34 @@ class GgufFile:
         with tempfile.TemporaryDirectory() as folder:
             with self._writer(path := Path(folder, "header")) as writer:
                 self._begin(writer, matrices)
-            sizes = [self._tensor_bytes(name, {}) for name in self._layout.keys() - matrices]
-            return sum(map(padded, [path.stat().st_size, *sizes]))
+            unswept = (each for each in self._layout.values() if each.parts[0][0] not in matrices)
+            return sum(
+                map(
+                    _padded,
+                    [path.stat().st_size, *(_tensor_bytes(each, MASTER) for each in unswept)],
+                )
+            )
 
     def size(self, storages: Mapping[str, Storage]) -> int:
         return self.fixed_bytes + sum(
-            padded(self._tensor_bytes(name, storages)) for name in storages
+            self.group_bytes(group, storages[group[0]]) for group in self.groups
         )
 
-    def _unswept(self, name: str) -> Array:
+    def _unswept(self, name: str, rows: Array) -> Array:
         if name not in self._master.tensors:
-            return np.zeros(self._layout[name][1], np.float32)
-        values = self._master.tensors[name].read()
-        return -np.exp(values) if kind_of(name) == "A_log" else values
+            return np.zeros(len(rows), np.float32)
+        spec = self._master.spec(name)
+        values: Array = self._master.tensors[name].read().reshape(spec.shape)[rows]
+        return -np.exp(values) if spec.role == "a_log" else values
 
     def write(
         self, path: Path, storages: Mapping[str, Storage], encode: Callable[[str], Encoded]
     ) -> None:
+        def content(name: str, rows: Array) -> Array:
+            return ggml_bytes(encode(name))[rows] if name in storages else self._unswept(name, rows)
+
         with self._writer(path) as writer:
             self._begin(writer, storages)
-            for name in self._layout:
-                writer.write_tensor_data(
-                    ggml_bytes(encode(name)) if name in storages else self._unswept(name)
-                )
+            for tensor in self._layout.values():
+                parts = [content(*part) for part in tensor.parts]
+                writer.write_tensor_data(np.concatenate(parts) if parts[1:] else parts[0])

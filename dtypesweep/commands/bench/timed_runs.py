@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -12,16 +13,17 @@ from dtypesweep.backends.operators import Scan, Tensor
 from dtypesweep.formats.codec import MatrixSource
 from dtypesweep.formats.storage import Storage
 from dtypesweep.formats.stored_matrix import StoredMatrix
-from dtypesweep.models.blocks.parts import LayerState
 from dtypesweep.models.language import LanguageModel, Pass, Piece, Schedule
 from dtypesweep.models.mounted import MountedWeights
 from dtypesweep.models.stored import StoredModel
 from dtypesweep.reference.operators import relative_error
 from dtypesweep.spec import seeded
-from dtypesweep.spec.architecture import EMBEDDING
-from dtypesweep.verify.operators import Verifier
+from dtypesweep.spec.blocks import Experts
+from dtypesweep.spec.tensors import layer_of
+from dtypesweep.verify.pinned_routing import PinnedRouting
 from dtypesweep.verify.sample import VerifySample
 from dtypesweep.verify.verdict import Verdict
+from dtypesweep.verify.verifier import Verifier
 
 # Decode and prefill round differently in every layer, so this is the loosest operator's bound.
 DECODE_TOLERANCE = 1e-4
@@ -38,6 +40,7 @@ class TimedRun:
     bytes_moved: int
     flops: int | None = None
     runs_recorded: int = 1
+    in_graph: bool = True
 
 
 def _normal(seed: int, stream: str, rows: int, columns: int) -> Array:
@@ -62,7 +65,7 @@ def linear_runs(
     def run(tokens: int) -> TimedRun:
         x, out = backend.upload(_normal(seed, "x", tokens, columns)), backend.empty(tokens, rows)
         verifier = Verifier(backend, lambda _: stored)
-        verifier.linear(x, matrices[0], out)
+        verifier.operators.linear(x, matrices[0], out)
         used = matrices[: _copies(backend, size + 4 * tokens * (rows + columns))]
         recording = verifier.record(
             lambda: [backend.linear(x, matrix, out) for matrix in used], out
@@ -92,7 +95,7 @@ def scan_run(backend: Backend, shape: tuple[int, ...], seed: int) -> TimedRun:
     ]
     verifier = Verifier(backend)
     last, out = runs[-1]
-    verifier.scan(last, out)
+    verifier.operators.scan(last, out)
     recording = verifier.record(
         lambda: [backend.scan(*run) for run in runs], out, lambda: backend.zero(last.state)
     )
@@ -102,56 +105,84 @@ def scan_run(backend: Backend, shape: tuple[int, ...], seed: int) -> TimedRun:
 class _Stream:
     """Sequences that are fed some tokens at a time, with their state carried."""
 
-    def __init__(self, network: LanguageModel, sequences: int) -> None:
+    def __init__(self, network: LanguageModel, sequences: int, window: int) -> None:
         self._network, self._sequences = network, sequences
-        self.states: list[LayerState] = network.new_state(sequences)
-
-    def piece(self, tokens: int, fresh: bool) -> Piece:
-        return Piece(0, tokens, self._sequences, fresh)
+        self._states = network.new_state(sequences, window)
 
     def feed(self, ids: Tensor, logits: Tensor, fresh: bool) -> None:
-        network, piece = self._network, self.piece(ids.shape[0], fresh)
-        with network.head() as head:
-            hidden = network.hidden(ids, Pass((piece,)), self.states)
-            network.watcher.outside_layers(piece).linear(hidden, head.matrices["head"], logits)
+        network, piece = self._network, Piece(0, ids.shape[0], self._sequences, fresh)
+        with network.holding_head():
+            hidden = network.hidden(ids, Pass((piece,)), self._states)
+            network.watcher.outside_layers(piece).linear(hidden, network.head, logits)
+
+
+def _cost(model: StoredModel, tokens: int) -> tuple[int, int]:
+    """Gives the bytes that are read and the FLOPs of the matrices, if experts are chosen evenly."""
+    master, architecture = model.master, model.master.architecture
+    used = {
+        index: branch.block.routing.chosen / branch.block.count
+        for index, branch in architecture.branches()
+        if isinstance(branch.block, Experts)
+    }
+    size = flops = 0.0
+    # An embedding that is not also the head is only looked up.
+    for name in master.tensors.keys() - ({architecture.embedding} - {master.head}):
+        spec = master.spec(name)
+        share = 1 if spec.expert is None else used[layer_of(name) or 0]
+        size += model.tensor_bytes(name) * (1 - (1 - share) ** tokens)
+        flops += 2 * tokens * share * master.tensors[name].size * spec.swept
+    return round(size), round(flops)
 
 
 def model_runs(backend: Backend, model: StoredModel, tokens: Array) -> list[TimedRun]:
-    """Prefill gives logits for every token. Decode is one recurrent step of each sequence."""
-    (sequences, length), master = tokens.shape, model.master
-    weights, vocabulary = MountedWeights(backend, model).mount_all(), master.architecture.vocabulary
-    stream = _Stream(LanguageModel(weights), sequences)
+    """Prefill gives logits for every token. Decode is one step of each sequence, at its end."""
+    (sequences, length), architecture = tokens.shape, model.master.architecture
+    weights, vocabulary = MountedWeights(backend, model).mount_all(), architecture.vocabulary
+    stream, in_graph = (
+        _Stream(LanguageModel(weights), sequences, length),
+        not architecture.blocks(Experts),
+    )
     ids, logits = backend.upload(tokens.reshape(-1, 1)), backend.empty(tokens.size, vocabulary)
     step_ids, step_logits = backend.upload(tokens[:, :1]), backend.empty(sequences, vocabulary)
 
     sample = VerifySample(
-        weights, Schedule((Pass((stream.piece(tokens.size, True),)),), False), "sample"
+        weights, Schedule((Pass((Piece(0, tokens.size, sequences),)),), False), "sample"
     )
-    _Stream(LanguageModel(weights, sample), sequences).feed(ids, logits, fresh=True)
-    prefill = sample.verifier.record(lambda: stream.feed(ids, logits, fresh=True), logits)
-    decode = backend.record(lambda: stream.feed(step_ids, step_logits, fresh=False))
+    _Stream(LanguageModel(weights, sample), sequences, length).feed(ids, logits, fresh=True)
+    prefill = sample.verifier.record(
+        lambda: stream.feed(ids, logits, True), logits, in_graph=in_graph
+    )
+    decode = backend.record(lambda: stream.feed(step_ids, step_logits, fresh=False), in_graph)
 
     # The last tokens again, a step at a time, from the state that the others leave.
+    pinned, checked, step = PinnedRouting(backend, sequences), stream, decode.replay
+    if not in_graph:
+        checked = _Stream(LanguageModel(weights, pinned), sequences, length)
+        checked.feed(ids, logits, fresh=True)
+        step = partial(checked.feed, step_ids, step_logits, fresh=False)
     known = max(1, length - _DECODED_TOKENS)
     with backend.scope():
-        prefix = backend.upload(tokens[:, :known].reshape(-1, 1))
-        stream.feed(prefix, backend.empty(sequences * known, vocabulary), fresh=True)
+        prefix, pinned.times = backend.upload(tokens[:, :known].reshape(-1, 1)), slice(0, known)
+        checked.feed(prefix, backend.empty(sequences * known, vocabulary), fresh=True)
     error = 0.0
     for time in range(known, length):
         with backend.scope():
             backend.copy(backend.upload(tokens[:, time : time + 1]), step_ids)
-        decode.replay()
+        pinned.times = slice(time, time + 1)
+        step()
         rows = (logits[row : row + 1, :] for row in range(time, tokens.size, length))
         expected = np.vstack([backend.read(row) for row in rows])
         error = max(error, relative_error(backend.read(step_logits), expected))
     differs = f"decode differs from prefill by {error:.3g}" if error > DECODE_TOLERANCE else None
     decoded = replace(sample.verdict, error=error, failure=sample.verdict.failure or differs)
-
-    # An embedding that is not also the head is only looked up.
-    unread = {EMBEDDING} - {master.head}
-    flops = 2 * sum(master.tensors[name].size for name in set(master.matrices) - unread)
-    size = model.model_bytes - sum(map(model.tensor_bytes, unread))
     return [
-        TimedRun("prefill", tokens.size, prefill, sample.verdict, size, flops * tokens.size),
-        TimedRun("decode", sequences, decode, decoded, size, flops * sequences),
+        TimedRun(
+            "prefill",
+            tokens.size,
+            prefill,
+            sample.verdict,
+            *_cost(model, tokens.size),
+            in_graph=in_graph,
+        ),
+        TimedRun("decode", sequences, decode, decoded, *_cost(model, sequences), in_graph=in_graph),
     ]

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from dtypesweep.commands.check.case import Arrays, Case, Output
 from dtypesweep.errors import InputError
 from dtypesweep.files import read_json_object
+from dtypesweep.verify.case import Arrays, Case, Output
 
 DUMP_FORMAT = 1
 

@@ -10,11 +10,20 @@ from dtypesweep.backends.gpu.backend import GpuBackend
 from dtypesweep.backends.gpu.layout import DeviceTensor
 from dtypesweep.backends.gpu.runtime import Captured
 from dtypesweep.backends.operators import Rotary
-from dtypesweep.commands.check.case import Arrays, Case, GuardedMemory, Op, Output, Skipped, normal
-from dtypesweep.commands.check.operator_checks import make_rotary
 from dtypesweep.errors import BackendUnavailable
 from dtypesweep.formats.codec import encode
 from dtypesweep.reference import operators as reference
+from dtypesweep.verify.case import (
+    Arrays,
+    Case,
+    GuardedMemory,
+    Op,
+    Output,
+    Skipped,
+    cases_of,
+    normal,
+)
+from dtypesweep.verify.operators import rotary
 
 
 def run_graph(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output]:
@@ -65,6 +74,16 @@ def run_vendor(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output
 
 
 OPS = {
-    "graph": Op(make_rotary, run_graph, lambda case: ["rotary"]),
-    "vendor": Op(make_vendor, run_vendor, lambda case: []),
+    "graph": Op(
+        rotary.make,
+        run_graph,
+        lambda case: ["rotary"],
+        cases_of("graph", f"{rotary.SIZES} new_start", (5, 3, 64, 32, 64, 3, 41)),
+    ),
+    "vendor": Op(
+        make_vendor,
+        run_vendor,
+        lambda case: [],
+        cases_of("vendor", "tokens rows columns", (64, 48, 32)),
+    ),
 }

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from dtypesweep.backends.base import DeviceFacts
 from dtypesweep.backends.select import BackendRequest
-from dtypesweep.commands.check.case import Arrays, Case
 from dtypesweep.commands.outcome import Outcome
+from dtypesweep.verify.case import Arrays, Case
 from dtypesweep.verify.verdict import Status
 
 # A check, and its inputs if they come from a dump.

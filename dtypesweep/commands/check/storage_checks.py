@@ -9,16 +9,6 @@ from numpy.random import Generator
 from dtypesweep.arrays import Array
 from dtypesweep.backends.operators import Matrix
 from dtypesweep.backends.shapes import EmbedShape, EncodeShape, LinearShape, Shape
-from dtypesweep.commands.check.case import (
-    PAST_A_GRID_SIDE,
-    Arrays,
-    Case,
-    GuardedMemory,
-    Op,
-    Output,
-    Skipped,
-    normal,
-)
 from dtypesweep.errors import DtypesweepWarning
 from dtypesweep.formats.codec import ArraySource, Encoded, Encoder
 from dtypesweep.formats.digest import hash_matrix
@@ -28,6 +18,16 @@ from dtypesweep.formats.registry import DType
 from dtypesweep.formats.scalings import BY_RANGE, Scales
 from dtypesweep.formats.storage import Storage
 from dtypesweep.reference import operators as reference
+from dtypesweep.verify.case import (
+    PAST_A_GRID_SIDE,
+    Arrays,
+    Case,
+    GuardedMemory,
+    Op,
+    Output,
+    Skipped,
+    normal,
+)
 from dtypesweep.verify.expected import reference_decode
 
 # Groups of 48 end in the middle of what one thread decodes, and leave a short last group.

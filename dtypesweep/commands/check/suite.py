@@ -12,9 +12,7 @@ import numpy as np
 from dtypesweep.backends.base import Backend
 from dtypesweep.backends.shapes import Shape
 from dtypesweep.commands.check import block_checks, dump, gpu_checks
-from dtypesweep.commands.check import operator_checks as plain
 from dtypesweep.commands.check import storage_checks as stored
-from dtypesweep.commands.check.case import Arrays, Case, GuardedMemory, Output, Skipped
 from dtypesweep.commands.check.records import (
     CheckedDevice,
     CheckReport,
@@ -27,8 +25,10 @@ from dtypesweep.commands.check.records import (
 from dtypesweep.commands.outcome import ROW_ERRORS, describe_error, running
 from dtypesweep.errors import BackendError, InputError, suggest
 from dtypesweep.formats.registry import DType
+from dtypesweep.verify.case import Arrays, Case, GuardedMemory, Output, Skipped
+from dtypesweep.verify.operators import CHECKED
 
-OPS = stored.OPS | block_checks.OPS | plain.OPS | gpu_checks.OPS
+OPS = stored.OPS | block_checks.OPS | CHECKED | gpu_checks.OPS
 
 
 def select(dtypes: list[DType], ops: Iterable[str], kernels: str | None = None) -> list[Job]:
@@ -36,11 +36,11 @@ def select(dtypes: list[DType], ops: Iterable[str], kernels: str | None = None) 
     for op in wanted:
         if op not in OPS:
             raise InputError(f"unknown --op {op!r}{suggest(op, OPS)}; there are {', '.join(OPS)}")
-    cases = list(plain.cases())
+    cases = [case for op in OPS.values() for case in op.cases]
     for dtype in dtypes:
         first = dtype is dtypes[0]
         cases += [*stored.cases(dtype, first), *stored.long_row_cases(dtype, first)]
-        cases += block_checks.cases(dtype, first)
+        cases += (case for op in OPS.values() for case in op.dtype_cases(dtype, first))
     chosen = (case for case in cases if not kernels or case.kernels in (None, kernels))
     return _vendor_last([(case, None) for case in chosen if case.op in wanted])
 

@@ -11,7 +11,6 @@ from dtypesweep.arguments import option
 from dtypesweep.backends.base import Backend
 from dtypesweep.backends.select import BackendRequest
 from dtypesweep.checkpoints.gguf.reader import read_gguf
-from dtypesweep.checkpoints.gguf.writer import padded
 from dtypesweep.commands.outcome import running
 from dtypesweep.commands.quantize.job import QuantizeJob, require_room
 from dtypesweep.commands.quantize.records import QuantizeReport
@@ -23,13 +22,13 @@ from dtypesweep.formats.registry import find_dtype
 from dtypesweep.measure import metrics
 from dtypesweep.measure.evaluate import evaluator
 from dtypesweep.measure.workload import Workload
-from dtypesweep.models.stored import StoredModel
+from dtypesweep.models.stored import Recipe, StoredModel
 from dtypesweep.rounding.calibrator import Calibrator
 from dtypesweep.rounding.damage import predict_damage
 from dtypesweep.rounding.mix import Mixes, search_smallest
 from dtypesweep.rounding.progress import OnProgress
 from dtypesweep.rounding.sampling import sample_text
-from dtypesweep.rounding.spill import Spill
+from dtypesweep.rounding.spill import RoundedMatrices
 
 _SCORED_SAMPLE_TOKENS = 4096
 # The file stores −exp(A_log), whose rounding moves its KL a little from that of the mix in memory.
@@ -53,28 +52,28 @@ class _Quantizer:
     ) -> None:
         self._backend, self._job, self._on_progress = backend, job, on_progress
         self.workload = workload = _with_scored_text(backend, job.workload, on_progress)
-        self._calibrator = Calibrator(backend, workload.master, workload.calibration, on_progress)
-        self._rounded = Spill()
+        self._calibrator = Calibrator(backend, job.master, workload.calibration, on_progress)
+        self._rounded = RoundedMatrices()
         self._runner = evaluator(backend, workload, verify)
         self._runner.expect([])
         self.master_scores = self._runner.run_master()
 
     def _model(self, options: list[int]) -> StoredModel:
-        candidates = self._job.candidates
-        storages = {name: candidates[name][k] for name, k in zip(candidates, options, strict=True)}
-        return self._calibrator.round(StoredModel(self.workload.master, storages), self._rounded)
+        chosen = zip(self._job.candidates.items(), options, strict=True)
+        storages = {name: each[k] for (group, each), k in chosen for name in group}
+        in_order = {name: storages[name] for name in self._job.master.matrices}
+        return self._calibrator.round(StoredModel(self._job.master, in_order), self._rounded)
 
     def _mixes(self) -> Mixes:
-        job, tensors = self._job, self.workload.master.tensors
+        job = self._job
+        workload = replace(self.workload, recipe=Recipe(job.master))
+        candidates = {name: each for group, each in job.candidates.items() for name in group}
         damage = predict_damage(
-            self._backend, self.workload, self._calibrator, job.candidates, self._on_progress
+            self._backend, workload, self._calibrator, candidates, self._on_progress
         )
-        sizes = [
-            np.array([padded(storage.nbytes(*tensors[name].shape)) for storage in storages])
-            for name, storages in job.candidates.items()
-        ]
+        damages = [np.sum([damage[name] for name in group], 0) for group in job.candidates]
         room = None if job.goal.max_size is None else int(job.goal.max_size) - job.file.fixed_bytes
-        return Mixes(sizes, [damage[name] for name in job.candidates], room)
+        return Mixes([*map(np.array, job.sizes())], damages, room)
 
     def _kl(self, options: list[int]) -> float:
         model = self._model(options)
@@ -92,10 +91,11 @@ class _Quantizer:
         return self._model(search_smallest(mixes, _KL_MARGIN * job.goal.max_kl, self._kl))
 
     def write(self, model: StoredModel, path: Path) -> None:
-        matrices = self.workload.master.matrices
+        written: set[str] = set()
 
         def encode(name: str) -> Encoded:
-            self._on_progress("Writing", matrices.index(name) + 1, len(matrices))
+            written.add(name)
+            self._on_progress("Writing", len(written), len(model.storages))
             return model.matrix(name).encode()
 
         require_room(path.parent, self._job.file.size(model.storages))

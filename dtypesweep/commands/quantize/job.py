@@ -9,6 +9,7 @@ from pathlib import Path
 from dtypesweep.arguments import check_path, option
 from dtypesweep.checkpoints.checkpoint import Checkpoint
 from dtypesweep.checkpoints.gguf.blocks import GGML_NAMES
+from dtypesweep.checkpoints.gguf.folding import folded
 from dtypesweep.checkpoints.gguf.model import refuse_unholdable
 from dtypesweep.checkpoints.gguf.vocabulary import COMPANIONS, Vocabulary, read_vocabulary
 from dtypesweep.checkpoints.gguf.writer import GgufFile
@@ -21,25 +22,32 @@ from dtypesweep.inputs.text import STANDARD_INPUT
 from dtypesweep.inputs.tokenizer import find_tokenizer
 from dtypesweep.measure.workload import PathLike, Workload, WorkloadRequest
 from dtypesweep.rounding.spill import HELD_BYTES
+from dtypesweep.spec.master import Master
 
 
 @dataclass(frozen=True)
 class QuantizeJob:
     workload: Workload
+    # The workload's master as llama.cpp can hold it, which is what is rounded and written.
+    master: Master
     goal: Goal
     path: Path
     file: GgufFile
     has_vocabulary: bool
-    # The storages that each matrix may take.
-    candidates: dict[str, list[Storage]]
+    # The storages that each of the file's groups of matrices may take.
+    candidates: dict[tuple[str, ...], list[Storage]]
+
+    def sizes(self) -> list[list[int]]:
+        """Gives each group's bytes in each of its candidates."""
+        candidates = self.candidates.items()
+        return [
+            [self.file.group_bytes(group, each) for each in storages]
+            for group, storages in candidates
+        ]
 
     def extreme_size(self, largest: bool) -> int:
-        tensors, pick = self.workload.master.tensors, max if largest else min
-        return self.file.size(
-            {
-                name: pick(storages, key=lambda storage: storage.nbytes(*tensors[name].shape))
-                for name, storages in self.candidates.items()
-            }
+        return self.file.fixed_bytes + sum(
+            max(each) if largest else min(each) for each in self.sizes()
         )
 
 
@@ -49,14 +57,17 @@ def _writable(dtype: DType) -> DType:
     return dtype
 
 
-def _candidates(workload: Workload, goal: Goal) -> dict[str, list[Storage]]:
-    recipe, candidates = workload.recipe, {}
+def _candidates(workload: Workload, goal: Goal, group: tuple[str, ...]) -> list[Storage]:
+    recipe = workload.recipe
+    if len(pinned := {recipe.held.get(name) for name in group}) > 1:
+        raise InputError(
+            f"{option('overrides')}: a layer's experts are one tensor in GGUF, so {group[0]} and "
+            "the like must all have one dtype"
+        )
     free = [find_dtype(name) for name in ([goal.dtype] if goal.dtype else GGML_NAMES)]
-    for name in recipe.master.matrices:
-        dtypes = [_writable(recipe.held[name])] if name in recipe.held else free
-        columns = recipe.master.tensors[name].shape[1]
-        candidates[name] = [*dict.fromkeys(recipe.storage(d).for_columns(columns) for d in dtypes)]
-    return candidates
+    dtypes = [_writable(held)] if (held := pinned.pop()) else free
+    columns = recipe.master.tensors[group[0]].shape[1]
+    return [*dict.fromkeys(recipe.storage(dtype).for_columns(columns) for dtype in dtypes)]
 
 
 def _vocabulary(request: WorkloadRequest, workload: Workload) -> Vocabulary | None:
@@ -117,8 +128,9 @@ def prepare(request: WorkloadRequest, goal: Goal, save: PathLike) -> QuantizeJob
             )
     workload = request.load()
     refuse_unholdable(workload.master)
-    candidates, vocabulary = _candidates(workload, goal), _vocabulary(request, workload)
-    file = GgufFile(workload.master, vocabulary)
-    job = QuantizeJob(workload, goal, path, file, vocabulary is not None, candidates)
+    master, vocabulary = folded(workload.master), _vocabulary(request, workload)
+    file = GgufFile(master, vocabulary)
+    candidates = {group: _candidates(workload, goal, group) for group in file.groups}
+    job = QuantizeJob(workload, master, goal, path, file, vocabulary is not None, candidates)
     _check_destination(job, request)
     return job

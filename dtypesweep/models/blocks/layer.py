@@ -1,21 +1,53 @@
-"""One layer of a language model: a norm, and a mixer between two projections."""
+"""One layer of a language model, over the kinds of block.
+
+A block's `forward` gives its output, or adds it in place to a residual that it is given.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 from dtypesweep.backends.operators import Operators, Tensor
-from dtypesweep.models.blocks import mamba, mamba2
-from dtypesweep.models.blocks.parts import LayerState, project
-from dtypesweep.models.mounted import MountedBlock
-from dtypesweep.spec.architecture import Architecture
+from dtypesweep.models.blocks import attention, experts, mamba, mamba2, mlp
+from dtypesweep.models.blocks.parts import BlockRun, LayerState
+from dtypesweep.models.mounted import MountedWeights
+from dtypesweep.spec import blocks
+from dtypesweep.spec.architecture import Sublayer
 
-_MIXERS = {"mamba": mamba.mix, "falcon_mamba": mamba.mix, "mamba2": mamba2.mix}
+_FORWARD: dict[type[blocks.Block], Callable[[BlockRun, Any, Tensor, Tensor | None], Tensor]] = {
+    blocks.Mamba: mamba.forward,
+    blocks.Mamba2: mamba2.forward,
+    blocks.Attention: attention.forward,
+    blocks.Mlp: mlp.forward,
+    blocks.Experts: experts.forward,
+}
+
+
+def run_sublayer(
+    ops: Operators,
+    weights: MountedWeights,
+    index: int,
+    sublayer: Sublayer,
+    x: Tensor,
+    state: LayerState,
+) -> None:
+    architecture = weights.model.master.architecture
+    layer, normed = architecture.layer_name(index), ops.empty(*x.shape)
+    ops.rmsnorm(x, weights.tensors[f"{layer}.{sublayer.norm}.weight"], normed, architecture.epsilon)
+    for branch in sublayer.branches:
+        carried = state.branches[branch.name], state.sequences, state.rounding
+        run, inputs = BlockRun(ops, weights, f"{layer}.{branch.name}", *carried), normed
+        if branch.input_factor != 1:
+            ops.scale_add(normed, branch.input_factor, None, inputs := ops.empty(*x.shape))
+        forward = _FORWARD[type(branch.block)]
+        if branch.output_factor == 1:
+            forward(run, branch.block, inputs, x)
+        else:
+            ops.scale_add(forward(run, branch.block, inputs, None), branch.output_factor, x, x)
 
 
 def run_layer(
-    ops: Operators, architecture: Architecture, weights: MountedBlock, x: Tensor, state: LayerState
+    ops: Operators, weights: MountedWeights, index: int, x: Tensor, state: LayerState
 ) -> None:
-    """x += mixer(rmsnorm(x)), in place."""
-    normed = ops.empty(*x.shape)
-    ops.rmsnorm(x, weights.tensors["norm.weight"], normed, architecture.epsilon)
-    projected = project(ops, normed, weights, "in_proj", architecture.projected)
-    y = _MIXERS[architecture.family](ops, architecture, weights, projected, state)
-    bias = weights.tensors.get("mixer.out_proj.bias")
-    ops.linear(y, weights.matrices["mixer.out_proj.weight"], x, bias, residual=x)
+    """Changes `x` in place."""
+    for sublayer in weights.model.master.architecture.layers[index]:
+        run_sublayer(ops, weights, index, sublayer, x, state)

@@ -1,27 +1,18 @@
-"""The mixer of Mamba and FalconMamba, from the output of in_proj to the input of out_proj."""
+"""The Mamba block, which FalconMamba and Jamba give a norm on δ, B and C."""
 
-from dtypesweep.backends.operators import Operators, Scan, Tensor
-from dtypesweep.models.blocks.parts import LayerState, convolve, project, split_columns
-from dtypesweep.models.mounted import MountedBlock
-from dtypesweep.spec.architecture import Architecture
+from dtypesweep.backends.operators import Scan, Tensor
+from dtypesweep.models.blocks.parts import BlockRun, split_columns
+from dtypesweep.spec.blocks import Mamba
 
 
-def mix(
-    ops: Operators,
-    architecture: Architecture,
-    weights: MountedBlock,
-    projected: Tensor,
-    state: LayerState,
-) -> Tensor:
-    u, gate = split_columns(projected, architecture.inner, architecture.inner)
-    u = convolve(ops, u, weights, state)
-    widths = architecture.rank, architecture.states, architecture.states
-    delta, b, c = split_columns(project(ops, u, weights, "x_proj", sum(widths)), *widths)
-    if architecture.family == "falcon_mamba":
-        for part in delta, b, c:
-            ops.rmsnorm(part, None, part, architecture.mixer_epsilon)
-    delta = project(ops, delta, weights, "dt_proj", architecture.inner)
-    a_log, skip = weights.tensors["mixer.A_log"], weights.tensors["mixer.D"]
-    y = ops.empty(*u.shape)
-    ops.scan(Scan(u, delta, a_log, b, c, state.scan, skip, gate=gate), y)
-    return y
+def forward(run: BlockRun, block: Mamba, x: Tensor, residual: Tensor | None) -> Tensor:
+    u, gate = split_columns(run.project(x, "in_proj"), block.inner, block.inner)
+    u = run.convolve(u)
+    delta, b, c = split_columns(run.project(u, "x_proj"), block.rank, block.states, block.states)
+    if block.selection_norm:
+        for name, part in ("dt", delta), ("b", b), ("c", c):
+            weight = run.optional(f"{name}_layernorm.weight")
+            run.ops.rmsnorm(part, weight, part, run.architecture.mixer_epsilon)
+    delta, a_log, skip = run.project(delta, "dt_proj"), run.tensor("A_log"), run.tensor("D")
+    y = run.scan(Scan(u, delta, a_log, b, c, run.state["scan"], skip, gate=gate))
+    return run.project(y, "out_proj", residual)

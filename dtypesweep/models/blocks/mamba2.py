@@ -1,28 +1,23 @@
-"""The mixer of Mamba-2, from the output of in_proj to the input of out_proj."""
+"""The Mamba-2 block."""
 
-from dtypesweep.backends.operators import Operators, Scan, Tensor
-from dtypesweep.models.blocks.parts import LayerState, convolve, split_columns
-from dtypesweep.models.mounted import MountedBlock
-from dtypesweep.spec.architecture import Architecture
+from dtypesweep.backends.operators import Scan, Tensor
+from dtypesweep.models.blocks.parts import BlockRun, split_columns
+from dtypesweep.spec.blocks import Mamba2
 
 
-def mix(
-    ops: Operators,
-    architecture: Architecture,
-    weights: MountedBlock,
-    projected: Tensor,
-    state: LayerState,
-) -> Tensor:
-    inner, b_width = architecture.inner, architecture.groups * architecture.states
-    gate, ubc, delta = split_columns(
-        projected, inner, architecture.conv_channels, architecture.heads
+def forward(run: BlockRun, block: Mamba2, x: Tensor, residual: Tensor | None) -> Tensor:
+    projected, widths = run.project(x, "in_proj"), block.part_widths
+    for part, factor in zip(split_columns(projected, *widths), block.factors, strict=True):
+        if factor != 1:
+            run.ops.scale_add(part, factor, None, part)
+    gate, ubc, delta = split_columns(projected, block.inner, block.conv_channels, block.heads)
+    u, b, c = split_columns(run.convolve(ubc), *widths[1:4])
+    a_log, skip, bias = map(run.tensor, ("A_log", "D", "dt_bias"))
+    early_gate, late_gate = (None, gate) if block.norm == "before_gate" else (gate, None)
+    y = run.scan(
+        Scan(u, delta, a_log, b, c, run.state["scan"], skip, bias, early_gate, block.delta_limit)
     )
-    u, b, c = split_columns(convolve(ops, ubc, weights, state), inner, b_width, b_width)
-    a_log, skip, bias, norm = (
-        weights.tensors[f"mixer.{name}"] for name in ("A_log", "D", "dt_bias", "norm.weight")
-    )
-    before_norm, after_norm = (None, gate) if architecture.norm_before_gate else (gate, None)
-    y, limit = ops.empty(*u.shape), architecture.delta_limit
-    ops.scan(Scan(u, delta, a_log, b, c, state.scan, skip, bias, before_norm, limit), y)
-    ops.rmsnorm(y, norm, y, architecture.epsilon, architecture.groups, after_norm)
-    return y
+    if block.norm:
+        weight, epsilon = run.tensor("norm.weight"), run.architecture.epsilon
+        run.ops.rmsnorm(y, weight, y, epsilon, block.groups, late_gate)
+    return run.project(y, "out_proj", residual)

@@ -1,43 +1,88 @@
-"""What the blocks share: the state that they carry, and their projections and convolution."""
+"""What the blocks share: the state that they carry, and their access to their own weights."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 
-from dtypesweep.backends.operators import Operators, Tensor
-from dtypesweep.models.mounted import MountedBlock
-from dtypesweep.spec.architecture import Architecture
+from dtypesweep.backends.operators import Operators, Scan, StateRounding, Tensor
+from dtypesweep.models.mounted import MountedWeights
+from dtypesweep.spec.architecture import Architecture, Layer
 
 
 @dataclass(frozen=True)
 class LayerState:
-    """What a layer carries from one token to the next."""
+    """What a layer carries from one token to the next: each branch's tensors, by name."""
 
-    conv: Tensor
-    scan: Tensor
+    branches: dict[str, dict[str, Tensor]]
     sequences: int
+    rounding: StateRounding | None = None
 
     @classmethod
-    def empty(cls, ops: Operators, architecture: Architecture, sequences: int) -> "LayerState":
-        conv = ops.empty(sequences * (architecture.taps - 1), architecture.conv_channels)
-        return cls(conv, ops.empty(sequences * architecture.inner, architecture.states), sequences)
+    def empty(cls, ops: Operators, layer: Layer, sequences: int, window: int) -> "LayerState":
+        """`window` is the most tokens that a sequence will have."""
+        branches = {}
+        for branch in (branch for sublayer in layer for branch in sublayer.branches):
+            shapes = branch.block.state_shapes(sequences, window)
+            branches[branch.name] = {name: ops.empty(*shape) for name, shape in shapes.items()}
+        return cls(branches, sequences)
 
     def reset(self, ops: Operators) -> None:
-        ops.zero(self.conv)
-        ops.zero(self.scan)
+        for tensors in self.branches.values():
+            for tensor in tensors.values():
+                ops.zero(tensor)
 
 
 def split_columns(tensor: Tensor, *widths: int) -> list[Tensor]:
     return [tensor[:, start:stop] for start, stop in pairwise([0, *accumulate(widths)])]
 
 
-def project(ops: Operators, x: Tensor, weights: MountedBlock, name: str, outputs: int) -> Tensor:
-    out, bias = ops.empty(x.shape[0], outputs), weights.tensors.get(f"mixer.{name}.bias")
-    ops.linear(x, weights.matrices[f"mixer.{name}.weight"], out, bias)
-    return out
+@dataclass(frozen=True)
+class BlockRun:
+    """One block's operators, state and weights. Names count from `prefix`."""
 
+    ops: Operators
+    weights: MountedWeights
+    prefix: str
+    state: Mapping[str, Tensor] = field(default_factory=dict)
+    sequences: int = 1
+    rounding: StateRounding | None = None
 
-def convolve(ops: Operators, x: Tensor, weights: MountedBlock, state: LayerState) -> Tensor:
-    out = ops.empty(*x.shape)
-    taps, bias = weights.tensors["mixer.conv1d.weight"], weights.tensors.get("mixer.conv1d.bias")
-    ops.conv(x, taps, bias, state.conv, out, state.sequences)
-    return out
+    @property
+    def architecture(self) -> Architecture:
+        return self.weights.model.master.architecture
+
+    def within(self, name: str) -> "BlockRun":
+        return replace(self, prefix=f"{self.prefix}.{name}")
+
+    def tensor(self, name: str) -> Tensor:
+        return self.weights.tensors[f"{self.prefix}.{name}"]
+
+    def optional(self, name: str) -> Tensor | None:
+        return self.weights.tensors.get(f"{self.prefix}.{name}")
+
+    def project(self, x: Tensor, name: str, residual: Tensor | None = None) -> Tensor:
+        """Adds to `residual` in place, if there is one."""
+        full = f"{self.prefix}.{name}.weight"
+        outputs = self.architecture.tensors[full].shape[0]
+        out = self.ops.empty(x.shape[0], outputs) if residual is None else residual
+        self.ops.linear(
+            x, self.weights.matrices[full], out, self.optional(f"{name}.bias"), residual
+        )
+        return out
+
+    def convolve(self, x: Tensor) -> Tensor:
+        out, taps, bias = (
+            self.ops.empty(*x.shape),
+            self.tensor("conv1d.weight"),
+            self.optional("conv1d.bias"),
+        )
+        self.ops.conv(x, taps, bias, self.state["conv"], out, self.sequences)
+        return out
+
+    def scan(self, scan: Scan[Tensor]) -> Tensor:
+        out = self.ops.empty(*scan.u.shape)
+        if self.rounding:
+            self.ops.rounded_scan(scan, self.rounding, out)
+        else:
+            self.ops.scan(scan, out)
+        return out

@@ -4,23 +4,18 @@ import numpy as np
 
 from dtypesweep.arrays import Array
 from dtypesweep.backends.operators import Operators, Scan
-from dtypesweep.models.blocks.parts import project, split_columns
+from dtypesweep.models.blocks.parts import BlockRun, split_columns
 from dtypesweep.models.mounted import MountedWeights
 
 
 def run_smoke(mounted: MountedWeights, x: Array, ops: Operators | None = None) -> Array:
     """Both `x` and the result are [batch, tokens, width]."""
-    backend, master = mounted.backend, mounted.model.master
-    ops = ops or backend
-    (batch, length, width), inner = x.shape, master.architecture.inner
-    with mounted.block(master.layer(0)) as weights:
-        projected = project(
-            ops, backend.upload(x.reshape(-1, width)), weights, "in_proj", 2 * inner
-        )
-        u, delta = split_columns(projected, inner, inner)
+    backend, layer = mounted.backend, mounted.model.master.architecture.layer_name(0)
+    run, (batch, length, width) = BlockRun(ops or backend, mounted, f"{layer}.mixer"), x.shape
+    with mounted.holding_layer(0):
+        projected = run.project(backend.upload(x.reshape(-1, width)), "in_proj")
+        u, delta = split_columns(projected, 2 * width, 2 * width)
         ones = backend.upload(np.ones((batch * length, 1), np.float32))
-        state, y = backend.empty(batch * inner, 1), backend.empty(*u.shape)
-        backend.zero(state)
-        a_log, skip = weights.tensors["mixer.A_log"], weights.tensors["mixer.D"]
-        backend.scan(Scan(u, delta, a_log, ones, ones, state, skip), y)
-        return backend.read(project(ops, y, weights, "out_proj", width)).reshape(x.shape)
+        backend.zero(state := backend.empty(batch * 2 * width, 1))
+        y = run.scan(Scan(u, delta, run.tensor("A_log"), ones, ones, state, run.tensor("D")))
+        return backend.read(run.project(y, "out_proj")).reshape(x.shape)

@@ -1,6 +1,6 @@
 """A check, the guarded memory that it runs in, and how its outputs are judged."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,12 +10,19 @@ from dtypesweep.backends.base import Backend
 from dtypesweep.backends.operators import Tensor
 from dtypesweep.backends.shapes import Shape
 from dtypesweep.files import Json
+from dtypesweep.formats.registry import DType
 from dtypesweep.formats.storage import Storage
 from dtypesweep.reference.operators import TOLERANCE, relative_error
+from dtypesweep.verify.sampler import Sampler
 
 Arrays = dict[str, Array]
 
 PAST_A_GRID_SIDE = 65537
+# Each side of the kernels' spans of 4, 16 and 32 tokens.
+LENGTHS = (*range(1, 10), 15, 16, 17, 31, 32, 33, 65)
+EXTREME = 100
+# Softplus and SiLU are tiny here, and their errors show only when nothing larger is beside them.
+FAINT = -16
 _SENTINEL = np.float32(-7.25e-13)
 # An odd margin also takes every row off its alignment.
 _INSIDE = slice(1, -1), slice(3, -3)
@@ -67,9 +74,12 @@ class Output:
             error, bad = self._by_element(gap) if self.exact else self._by_norm(gap)
         return error, tuple(np.argwhere(bad)[0].tolist()) if bad.any() else None
 
-    def _by_norm(self, gap: Array) -> tuple[float, Array]:
+    def error(self) -> float:
         pairs = zip(self.actual, self.expected, strict=True) if self.each_row else None
-        error = max(relative_error(*pair) for pair in pairs or [(self.actual, self.expected)])
+        return max(relative_error(*pair) for pair in pairs or [(self.actual, self.expected)])
+
+    def _by_norm(self, gap: Array) -> tuple[float, Array]:
+        error = self.error()
         if error <= self.tolerance:
             return error, np.zeros(1, bool)
         axis = -1 if self.each_row else None
@@ -132,3 +142,26 @@ class Op:
     make: Callable[[Case, np.random.Generator], Arrays]
     run: Callable[[GuardedMemory, Case, Arrays], list[Output]]
     shapes: Callable[[Case], list[Shape]]
+    # Those that it always has, and those that it has in a dtype, which may be the first.
+    cases: Iterable[Case] = ()
+    dtype_cases: Callable[[DType, bool], Iterable[Case]] = lambda dtype, first: ()
+
+
+def cases_of(op: str, names: str, *rows: tuple[object, ...]) -> list[Case]:
+    return [Case(op, dict(zip(names.split(), row, strict=False))) for row in rows]
+
+
+# Takes a sampler and an operator's arguments, runs it, and gives what to compare. It computes the
+# reference first, so that a damaged dump's shapes never reach a device.
+Verify = Callable[..., Iterator[Output]]
+
+
+def verified(
+    verify: Verify, arguments: Callable[[GuardedMemory, Case, Arrays], tuple[object, ...]]
+) -> Callable[[GuardedMemory, Case, Arrays], list[Output]]:
+    """Runs a check just as a sweep verifies the operator, on all of its output."""
+
+    def run(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output]:
+        return [*verify(Sampler(memory.backend, whole=True), *arguments(memory, case, arrays))]
+
+    return run

@@ -1,0 +1,81 @@
+"""Moves multipliers into the weights, where llama.cpp has no other place for them."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from dtypesweep.arrays import Array
+from dtypesweep.checkpoints.gguf.model import has_factor_settings
+from dtypesweep.spec.architecture import Architecture, Branch
+from dtypesweep.spec.blocks import Attention, Mamba2, Mlp
+from dtypesweep.spec.master import Master, MasterTensor
+from dtypesweep.spec.tensors import HEAD
+
+# For a tensor, one factor or one for each output.
+Factors = dict[str, Array | float]
+
+
+def _branch_factors(branch: Branch) -> Factors:
+    # The matrices that take the branch's input, each with what multiplies its outputs.
+    first: Factors
+    match block := branch.block:
+        case Mamba2():
+            first, last = {"in_proj": np.repeat(block.factors, block.part_widths)}, "out_proj"
+        case Attention():
+            first, last = (
+                {"q_proj": 1, "k_proj": block.scale / block.head_width**-0.5, "v_proj": 1},
+                "o_proj",
+            )
+        case Mlp("gated"):
+            first, last = {"gate_proj": block.gate_factor, "up_proj": 1}, block.down
+        case _:
+            return {}
+    factors: Factors = {f"{last}.{part}": branch.output_factor for part in ("weight", "bias")}
+    for name, factor in first.items():
+        factors |= {f"{name}.weight": factor * branch.input_factor, f"{name}.bias": factor}
+    return factors
+
+
+def _factors(model: Architecture) -> Factors:
+    factors: Factors = {model.embedding: model.embedding_factor, HEAD: model.logit_factor}
+    if model.tied:
+        factors[model.final_norm] = model.logit_factor / model.embedding_factor
+    for index, branch in model.branches():
+        prefix = f"{model.layer_name(index)}.{branch.name}"
+        factors |= {f"{prefix}.{name}": each for name, each in _branch_factors(branch).items()}
+    return {
+        name: each for name, each in factors.items() if name in model.tensors and np.any(each != 1)
+    }
+
+
+def _plain(branch: Branch) -> Branch:
+    match block := branch.block:
+        case Mamba2():
+            block = replace(block, factors=Mamba2.factors)
+        case Attention():
+            block = replace(block, scale=block.head_width**-0.5)
+        case Mlp():
+            block = replace(block, gate_factor=1.0)
+    return Branch(branch.name, block)
+
+
+def _scaled(tensor: MasterTensor, shape: tuple[int, ...], factor: Array | float) -> MasterTensor:
+    by_output = np.broadcast_to(np.float32(factor), shape[:1])
+
+    def read_rows(rows: slice) -> Array:
+        values: Array = tensor.read(rows) * (by_output[rows, None] if len(shape) > 1 else by_output)
+        return values
+
+    return MasterTensor(tensor.name, shape, read_rows)
+
+
+def folded(master: Master) -> Master:
+    """Gives a master that computes the same, and that llama.cpp can hold."""
+    model = master.architecture
+    if has_factor_settings(model) or not (factors := _factors(model)):
+        return master
+    scaled = {
+        k: _scaled(master.tensors[k], master.spec(k).shape, each) for k, each in factors.items()
+    }
+    plain = replace(model.with_branches(_plain), embedding_factor=1.0, logit_factor=1.0)
+    return replace(master, architecture=plain, tensors=master.tensors | scaled)

@@ -1,0 +1,23 @@
+"""Causal attention with grouped queries, and with rotary positions or none."""
+
+from dtypesweep.backends.operators import Attend, Rotary, Tensor
+from dtypesweep.models.blocks.parts import BlockRun
+from dtypesweep.spec.blocks import Attention
+
+
+def forward(run: BlockRun, block: Attention, x: Tensor, residual: Tensor | None) -> Tensor:
+    ops, (keys, values, past) = run.ops, (run.state[name] for name in ("keys", "values", "past"))
+    rotary = Rotary(block.head_width, block.rotated, block.rotated, base=block.base)
+
+    def turned(heads: Tensor) -> Tensor:
+        ops.rotary(heads, out := ops.empty(*heads.shape), rotary, past, run.sequences)
+        return out
+
+    q, k, v = (run.project(x, f"{name}_proj") for name in "qkv")
+    if block.rotated:
+        q, k = turned(q), turned(k)
+    y = ops.empty(*q.shape)
+    ops.attention(
+        Attend(q, k, v, keys, values, past, run.sequences, block.head_width, block.scale), y
+    )
+    return run.project(y, "o_proj", residual)

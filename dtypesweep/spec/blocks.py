@@ -1,0 +1,207 @@
+"""Each kind of block: its sizes and settings, its tensors, and the state that it carries.
+
+`biased` names the matrices that have a bias. The order of the tensors is that of the digest, and
+the names of the fields are hashed into a checkpoint's identity, so neither may change.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from dtypesweep.spec.tensors import Tensors, TensorSpec, biases, matrix, norm, under
+
+StateShapes = dict[str, tuple[int, int]]
+
+
+class Block:
+    def tensors(self, width: int) -> Tensors:
+        raise NotImplementedError
+
+    def state_shapes(self, sequences: int, window: int) -> StateShapes:
+        return {}
+
+
+@dataclass(frozen=True)
+class Smoke(Block):
+    inner: int
+
+    def tensors(self, width: int) -> Tensors:
+        return {
+            **matrix("in_proj", 2 * self.inner, width),
+            "A_log": TensorSpec((self.inner, 1), "a_log", ()),
+            "D": TensorSpec((self.inner,), "skip", ()),
+            **matrix("out_proj", width, self.inner),
+        }
+
+
+@dataclass(frozen=True)
+class Recurrent(Block):
+    """What Mamba and Mamba-2 share."""
+
+    inner: int = 0
+    states: int = 16
+    taps: int = 4
+    conv_bias: bool = True
+    biased: tuple[str, ...] = ()
+
+    @property
+    def conv_channels(self) -> int:
+        return self.inner
+
+    def state_shapes(self, sequences: int, window: int) -> StateShapes:
+        conv = sequences * (self.taps - 1), self.conv_channels
+        return {"conv": conv, "scan": (sequences * self.inner, self.states)}
+
+    def _around(self, width: int, projected: int, own: Tensors) -> Tensors:
+        """Puts a kind's own tensors between those that both have."""
+        channels, taps = self.conv_channels, self.taps
+        conv = TensorSpec((channels, 1, taps), "conv", ("ssm_conv1d.weight",), (channels, taps))
+        tensors = matrix("in_proj", projected, width, "ssm_in") | {"conv1d.weight": conv} | own
+        tensors |= matrix("out_proj", width, self.inner, "ssm_out")
+        return tensors | biases(tensors, ("conv1d",) * self.conv_bias + self.biased)
+
+
+@dataclass(frozen=True)
+class Mamba(Recurrent):
+    rank: int = 0  # of Δ
+    # The norm on δ, B and C: FalconMamba's has no weights, and Jamba's has.
+    selection_norm: Literal["plain", "weighted"] | None = None
+
+    def tensors(self, width: int) -> Tensors:
+        inner, states = self.inner, self.states
+        own = {
+            **matrix("x_proj", self.rank + 2 * states, inner, "ssm_x"),
+            **matrix("dt_proj", inner, self.rank, "ssm_dt"),
+            "A_log": TensorSpec((inner, states), "a_log", ("ssm_a",)),
+            "dt_proj.bias": TensorSpec((inner,), "step_bias", ("ssm_dt.bias",)),
+            "D": TensorSpec((inner,), "skip", ("ssm_d",)),
+        }
+        if self.selection_norm == "weighted":
+            for part, size in ("dt", self.rank), ("b", states), ("c", states):
+                own |= norm(f"{part}_layernorm", size, f"ssm_{part}_norm")
+        return self._around(width, 2 * inner, own)
+
+
+@dataclass(frozen=True)
+class Mamba2(Recurrent):
+    heads: int = 0
+    groups: int = 1
+    delta_limit: tuple[float, float] = (0.0, math.inf)
+    norm: Literal["after_gate", "before_gate"] | None = "after_gate"
+    # What multiplies each part of in_proj's output: z, x, B, C and δ.
+    factors: tuple[float, ...] = (1.0,) * 5
+
+    @property
+    def conv_channels(self) -> int:
+        return self.inner + 2 * self.groups * self.states
+
+    @property
+    def part_widths(self) -> tuple[int, ...]:
+        """Gives those of z, x, B, C and δ."""
+        return self.inner, self.inner, *[self.groups * self.states] * 2, self.heads
+
+    def tensors(self, width: int) -> Tensors:
+        own = {
+            "dt_bias": TensorSpec((self.heads,), "step_bias", ("ssm_dt.bias",)),
+            "A_log": TensorSpec((self.heads,), "a_log", ("ssm_a",), (self.heads, 1)),
+            "D": TensorSpec((self.heads,), "skip", ("ssm_d",), (self.heads, 1)),
+        }
+        if self.norm:
+            by_group = self.groups, self.inner // self.groups
+            own["norm.weight"] = TensorSpec((self.inner,), "norm", ("ssm_norm.weight",), by_group)
+        return self._around(width, sum(self.part_widths), own)
+
+
+@dataclass(frozen=True)
+class Attention(Block):
+    heads: int = 0
+    kv_heads: int = 0
+    head_width: int = 0
+    # What multiplies q · k.
+    scale: float = 1.0
+    # The first channels of a head, which turn with the position.
+    rotated: int = 0
+    base: float = 10000.0
+    biased: tuple[str, ...] = ()
+
+    def tensors(self, width: int) -> Tensors:
+        queries, keys = self.heads * self.head_width, self.kv_heads * self.head_width
+        tensors = {
+            **matrix("q_proj", queries, width, "attn_q"),
+            **matrix("k_proj", keys, width, "attn_k"),
+            **matrix("v_proj", keys, width, "attn_v"),
+            **matrix("o_proj", width, queries, "attn_output"),
+        }
+        return tensors | biases(tensors, self.biased)
+
+    def state_shapes(self, sequences: int, window: int) -> StateShapes:
+        cache = sequences * window, self.kv_heads * self.head_width
+        return {"keys": cache, "values": cache, "past": (1, 1)}
+
+
+@dataclass(frozen=True)
+class Mlp(Block):
+    # `stacked` is gated too, with the gate's rows and then up's in one matrix.
+    form: Literal["gated", "stacked", "squared_relu"] = "gated"
+    hidden: int = 0
+    gate_factor: float = 1.0
+    biased: tuple[str, ...] = ()
+
+    @property
+    def down(self) -> str:
+        return "output_linear" if self.form == "stacked" else "down_proj"
+
+    def tensors(self, width: int, gguf_ending: str = "") -> Tensors:
+        gate, up, down = (f"ffn_{name}{gguf_ending}" for name in ("gate", "up", "down"))
+        if self.form == "stacked":
+            tensors = matrix("input_linear", 2 * self.hidden, width, gate, up)
+        else:
+            tensors = matrix("gate_proj", self.hidden, width, gate) if self.form == "gated" else {}
+            tensors |= matrix("up_proj", self.hidden, width, up)
+        tensors |= matrix(self.down, width, self.hidden, down)
+        return tensors | biases(tensors, self.biased)
+
+
+@dataclass(frozen=True)
+class Routing:
+    """A token goes to the `chosen` experts of highest score, within the best `kept_groups`."""
+
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    # Whether the chosen scores are made to sum to 1, before `factor` multiplies them.
+    normalised: bool = True
+    chosen: int = 2
+    groups: int = 1
+    kept_groups: int = 1
+    factor: float = 1.0
+
+
+@dataclass(frozen=True)
+class Experts(Block):
+    """A shared expert is not part of this block, but an `Mlp` beside it."""
+
+    expert: Mlp
+    routing: Routing
+    router: str
+    count: int = 1
+    # The width at which the experts work, if it is not the model's.
+    latent: int = 0
+    biased: tuple[str, ...] = ()
+
+    @property
+    def correction(self) -> str:
+        """Names the bias that counts in choosing among sigmoid scores, but not in their weights."""
+        return f"{self.router}.e_score_correction_bias"
+
+    def tensors(self, width: int) -> Tensors:
+        router = TensorSpec((self.count, width), "router", ("ffn_gate_inp.weight",))
+        tensors = {f"{self.router}.weight": router}
+        if self.routing.scoring == "sigmoid":
+            tensors[self.correction] = TensorSpec((self.count,), "router", ("exp_probs_b.bias",))
+        if self.latent:
+            tensors |= matrix("fc1_latent_proj", self.latent, width, "ffn_latent_down")
+            tensors |= matrix("fc2_latent_proj", width, self.latent, "ffn_latent_up")
+        each = self.expert.tensors(self.latent or width, "_exps")
+        for index in range(self.count):
+            own = {name: replace(tensor, expert=index) for name, tensor in each.items()}
+            tensors |= under(f"experts.{index}", own)
+        return tensors | biases(tensors, self.biased)

@@ -1,0 +1,66 @@
+"""What a tensor is for, and what it is called. A model's names are those of its checkpoints."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+HEAD = "lm_head.weight"
+Role = Literal["matrix", "router", "norm", "bias", "conv", "a_log", "skip", "step_bias"]
+
+_LAYER = re.compile(r"\w+\.layers\.(\d+)\.")
+_EXPERTS = re.compile(r"\.(\w*experts)\.")
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    shape: tuple[int, ...]
+    role: Role
+    # Its name in a GGUF file, less the layer's prefix. Several names share out its rows evenly.
+    gguf: tuple[str, ...]
+    # Its shape there, if that is another.
+    gguf_shape: tuple[int, ...] | None = None
+    # The expert that it belongs to, which is mounted only when a token needs it.
+    expert: int | None = None
+
+    @property
+    def swept(self) -> bool:
+        return self.role == "matrix"
+
+
+Tensors = dict[str, TensorSpec]
+Shapes = dict[str, tuple[int, ...]]
+
+
+def under(prefix: str, tensors: Tensors) -> Tensors:
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
+
+
+def norm(name: str, width: int, gguf: str) -> Tensors:
+    return {f"{name}.weight": TensorSpec((width,), "norm", (f"{gguf}.weight",))}
+
+
+def matrix(name: str, rows: int, columns: int, *gguf: str) -> Tensors:
+    theirs = tuple(f"{each}.weight" for each in gguf)
+    return {f"{name}.weight": TensorSpec((rows, columns), "matrix", theirs)}
+
+
+def biases(tensors: Tensors, biased: tuple[str, ...]) -> Tensors:
+    """Gives the bias of each matrix that `biased` names."""
+    found = {}
+    for name in biased:
+        weight = tensors[f"{name}.weight"]
+        theirs = tuple(each.replace(".weight", ".bias") for each in weight.gguf)
+        found[f"{name}.bias"] = TensorSpec(weight.shape[:1], "bias", theirs)
+    return found
+
+
+def kind_of(name: str) -> str:
+    """Gives what reports call a tensor in every layer, such as `A_log` or `experts.up_proj`."""
+    last = name.removesuffix(".weight").rpartition(".")[2]
+    if experts := _EXPERTS.search(name):
+        return f"{experts[1]}.{last}"
+    return "embedding" if last in ("embeddings", "embed_tokens") else last
+
+
+def layer_of(name: str) -> int | None:
+    return int(found[1]) if (found := _LAYER.match(name)) else None

@@ -1,0 +1,66 @@
+"""Rotary positions."""
+
+from collections.abc import Iterator
+from dataclasses import astuple, replace
+
+import numpy as np
+from numpy.random import Generator
+
+from dtypesweep.backends.operators import (
+    Rotary,
+    Tensor,
+)
+from dtypesweep.reference import operators as reference
+from dtypesweep.verify.case import (
+    Arrays,
+    Case,
+    GuardedMemory,
+    Op,
+    Output,
+    cases_of,
+    normal,
+    verified,
+)
+from dtypesweep.verify.sampler import TOKEN_SAMPLE, Sampler
+
+
+def verify(
+    sample: Sampler,
+    x: Tensor,
+    out: Tensor,
+    rotary: Rotary,
+    past: Tensor | None = None,
+    sequences: int = 1,
+) -> Iterator[Output]:
+    length, checks = x.shape[0] // sequences, []
+    start = rotary.start + (0 if past is None else int(sample.read(past)[0, 0]))
+    for sequence in range(sequences)[None if sample.whole else -1 :]:
+        for run in sample.runs(length, TOKEN_SAMPLE):
+            rows = slice(sequence * length + run.start, sequence * length + run.stop)
+            turn = astuple(replace(rotary, start=start + run.start))
+            checks.append((rows, reference.rotary(sample.read(x, rows), *turn)))
+    sample.backend.rotary(x, out, rotary, past, sequences)
+    yield from (Output("out", sample.read(out, rows), expected) for rows, expected in checks)
+
+
+def make(case: Case, random: Generator) -> Arrays:
+    tokens, heads, head_width = case.take("tokens heads head_width")
+    return {"x": normal(random, tokens, heads * head_width)}
+
+
+def _arguments(memory: GuardedMemory, case: Case, arrays: Arrays) -> tuple[object, ...]:
+    x, turn = arrays["x"], Rotary(*case.take("head_width rotated pairing start"))
+    past = memory.input(np.full((1, 1), case.sizes["past"], "f4")) if "past" in case.sizes else None
+    return memory.input(x), memory.output(*x.shape), turn, past, case.sizes.get("sequences", 1)
+
+
+SIZES = "tokens heads head_width rotated pairing start"
+_CASES = cases_of(
+    "rotary",
+    f"{SIZES} past sequences",
+    (5, 3, 64, 64, 64, 0),
+    (33, 2, 66, 16, 16, 7),
+    (3, 2, 64, 16, 64, 1000003),
+    (15, 2, 10, 6, 6, 0, 4099, 3),
+)
+CHECK = Op(make, verified(verify, _arguments), lambda case: ["rotary"], _CASES)

@@ -1,0 +1,150 @@
+"""The scan that rounds its state.
+
+A near-tie can fall either way, and the difference then grows, so no long run can match the
+reference. Single steps are compared instead, each from the backend's own state; and the run taken
+in steps must end in the very state that it ends in when taken whole.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from dtypesweep.arrays import Array
+from dtypesweep.backends.operators import (
+    Scan,
+    ScanSizes,
+    StateRounding,
+    Tensor,
+)
+from dtypesweep.backends.shapes import RoundedScanShape, Shape
+from dtypesweep.formats.elements import NARROW_BITS
+from dtypesweep.formats.registry import DType
+from dtypesweep.formats.state import can_hold_state, has_neighbours
+from dtypesweep.formats.storage import Storage
+from dtypesweep.reference import operators as reference
+from dtypesweep.reference import state
+from dtypesweep.reference.decoders import all_levels
+from dtypesweep.reference.operators import SCAN_TOLERANCE
+from dtypesweep.verify.case import (
+    Arrays,
+    Case,
+    GuardedMemory,
+    Op,
+    Output,
+    cases_of,
+    verified,
+)
+from dtypesweep.verify.expected import scan_reference
+from dtypesweep.verify.operators.scan import SIZES, make, scan_of
+from dtypesweep.verify.sampler import Sampler
+
+# How far float32 may put a state from the reference's, as a share of the terms that made it.
+_NEAR_TIE = 1e-5
+_STEP_SAMPLE = 3, 1
+
+
+def _nearest_allowed(
+    actual: Array, before: Array, exact: Array, rounding: StateRounding, row: int
+) -> Array:
+    """Gives the reference's rounding of `exact`, with each near-tie settled as in `actual`."""
+    dtype, is_scaled = rounding.storage.dtype, rounding.storage.scale is not None
+    if dtype.bits > NARROW_BITS:
+        return exact
+    levels, sizes = (
+        all_levels((dtype.name, *dtype.aliases), dtype.bits),
+        np.abs(before) + np.abs(exact),
+    )
+    doubt = _NEAR_TIE * (sizes.max(1, keepdims=True) if is_scaled else sizes)
+    token = rounding.first_token + row
+    uniform = (
+        0.5 if rounding.key is None else state.random_numbers(rounding.key, token, exact.shape)
+    )
+    allowed = np.stack(
+        [state.rounded(exact, levels, is_scaled, uniform, side * doubt) for side in (0, -1, 1)]
+    )
+    nearest: Array = np.choose(np.abs(allowed - actual).argmin(0), allowed)
+    return nearest
+
+
+def _in_steps(
+    sample: Sampler, scan: Scan[Tensor], rounding: StateRounding, rows: slice, bare: Tensor
+) -> Iterator[Output]:
+    """Runs one sequence's rows on `scan.state`, and stops at the sampled ones to compare them."""
+
+    def stretch(part: slice) -> Scan[Tensor]:
+        by_token = {name: scan.tensors()[name][part, :] for name in ("u", "delta", "b", "c")}
+        return Scan(**scan.tensors() | by_token, delta_limit=scan.delta_limit)
+
+    def run(part: slice) -> None:
+        moved = replace(rounding, first_token=rounding.first_token + part.start)
+        sample.backend.rounded_scan(stretch(part), moved, bare[part, :])
+
+    done = rows.start
+    for row in (rows.start + np.r_[tuple(sample.runs(rows.stop - done, _STEP_SAMPLE))]).tolist():
+        if done < row:
+            run(slice(done, row))
+        step, done = slice(row, row + 1), row + 1
+        inputs = stretch(step).map(sample.read)
+        y, _, exact = scan_reference(inputs)
+        run(step)
+        actual = sample.read(scan.state)
+        yield Output("step", sample.read(bare, step), y, SCAN_TOLERANCE)
+        yield Output("state", actual, _nearest_allowed(actual, inputs.state, exact, rounding, row))
+
+
+def verify(
+    sample: Sampler, scan: Scan[Tensor], rounding: StateRounding, out: Tensor
+) -> Iterator[Output]:
+    backend, size, checks = sample.backend, ScanSizes.of(scan), []
+    with backend.scope():
+        bare = backend.empty(*out.shape)
+        for sequence in range(size.sequences)[None if sample.whole else -1 :]:
+            rows = slice(sequence * size.length, (sequence + 1) * size.length)
+            own = scan.state[sequence * size.channels : (sequence + 1) * size.channels, :]
+            backend.copy(own, stepped := backend.empty(*own.shape))
+            yield from _in_steps(
+                sample, replace(scan, state=stepped, skip=None, gate=None), rounding, rows, bare
+            )
+            checks.append((rows, own, stepped))
+        backend.rounded_scan(scan, rounding, out)
+        for rows, own, stepped in checks:
+            yield Output("last state", sample.read(own), sample.read(stepped), exact=True)
+            y, u, actual = (sample.tokens(tensor[rows, :]) for tensor in (bare, scan.u, out))
+            gate = None if scan.gate is None else sample.tokens(scan.gate[rows, :])
+            yield Output(
+                "out", actual, reference.skip_and_gate(y, u, sample.optional(scan.skip), gate)
+            )
+
+
+def _arguments(memory: GuardedMemory, case: Case, arrays: Arrays) -> tuple[object, ...]:
+    scan = scan_of(case, arrays)
+    shape = scan_reference(scan)[0].shape
+    key = (
+        0xFEDCBA9876543210
+        if case.sizes["stochastic"] and has_neighbours(case.storage.element)
+        else None
+    )
+    rounding = StateRounding(case.storage, key, first_token=(1 << 32) + 5)
+    return (
+        replace(scan.map(memory.input), state=memory.state(scan.state)),
+        rounding,
+        memory.output(*shape),
+    )
+
+
+def _cases(dtype: DType, first: bool) -> Iterator[Case]:
+    rows = [(2, 5, 33, 33, 1, 16, False)] if can_hold_state(dtype) else []
+    if first and rows:
+        rows += [(2, 4, 20, 4, 2, 128, True), (1, 3, 7, 7, 1, 5, False), (1, 3, 6, 2, 1, 200, True)]
+    stochastic = (True,) * has_neighbours(dtype.element)
+    sized = ((*row, choice) for row in rows for choice in (False, *stochastic))
+    for case in cases_of("state", f"{SIZES} stochastic", *sized):
+        yield replace(case, dtype=dtype.name, scale=Storage.of(dtype, "channel").scale)
+
+
+def _shapes(case: Case) -> list[Shape]:
+    return [RoundedScanShape(case.storage, case.sizes["states"])]
+
+
+CHECK = Op(make, verified(verify, _arguments), _shapes, dtype_cases=_cases)

@@ -1,0 +1,76 @@
+"""The choice of experts."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.random import Generator
+
+from dtypesweep.backends.operators import (
+    Tensor,
+)
+from dtypesweep.reference import operators as reference
+from dtypesweep.reference.operators import SOFTMAX_TOLERANCE
+from dtypesweep.reference.routing import shares
+from dtypesweep.spec.blocks import Routing
+from dtypesweep.verify.case import (
+    Arrays,
+    Case,
+    GuardedMemory,
+    Op,
+    Output,
+    cases_of,
+    normal,
+    verified,
+)
+from dtypesweep.verify.sampler import Sampler
+
+
+def verify(
+    sample: Sampler,
+    x: Tensor,
+    router: Tensor,
+    correction: Tensor | None,
+    routing: Routing,
+    out: Tensor,
+) -> Iterator[Output]:
+    logits, bias = (
+        reference.linear(sample.tokens(x), sample.read(router)),
+        sample.optional(correction),
+    )
+    expected = shares(logits, bias, routing, None)
+    sample.backend.route(x, router, correction, routing, out)
+    actual = sample.tokens(out)
+    if not np.array_equal(actual != 0, expected != 0):
+        expected = shares(logits, bias, routing, actual != 0)
+    yield Output("out", actual, expected, SOFTMAX_TOLERANCE, each_row=True)
+
+
+def _make(case: Case, random: Generator) -> Arrays:
+    tokens, width, experts = case.take("tokens width experts")
+    arrays = {"x": normal(random, tokens, width), "router": normal(random, experts, width)}
+    arrays["router"] *= np.float32(2 * width**-0.5)
+    # Ties: between two experts for every token, and among all of them for one token.
+    arrays["router"][-1], arrays["x"][0] = arrays["router"][0], 0
+    if case.sizes["scoring"] == "sigmoid":
+        arrays["correction"] = normal(random, 1, experts) / 4
+    return arrays
+
+
+def _arguments(memory: GuardedMemory, case: Case, arrays: Arrays) -> tuple[object, ...]:
+    inputs = (memory.optional_input(arrays.get(name)) for name in ("x", "router", "correction"))
+    routing = Routing(**{name: case.sizes[name] for name in _ROUTING.split()}, factor=2.5)
+    return *inputs, routing, memory.output(len(arrays["x"]), len(arrays["router"]))
+
+
+_ROUTING = "scoring normalised chosen groups kept_groups"
+_CASES = cases_of(
+    "route",
+    f"tokens width experts {_ROUTING}",
+    (9, 33, 5, "softmax", False, 2, 1, 1),
+    (9, 31, 72, "softmax", True, 10, 1, 1),
+    (3, 65, 1, "softmax", True, 1, 1, 1),
+    (9, 2688, 128, "sigmoid", True, 6, 1, 1),
+    (33, 33, 12, "sigmoid", False, 3, 4, 2),
+    (2, 5, 1024, "sigmoid", True, 22, 512, 300),
+)
+CHECK = Op(_make, verified(verify, _arguments), lambda case: ["route"], _CASES)

@@ -1,0 +1,67 @@
+"""The sums that measure a model and calibrate it: `score` and `gram`."""
+
+import numpy as np
+from numpy.random import Generator
+
+from dtypesweep.backends.operators import (
+    PROBES,
+)
+from dtypesweep.reference import operators as reference
+from dtypesweep.verify.case import (
+    Arrays,
+    Case,
+    GuardedMemory,
+    Op,
+    Output,
+    cases_of,
+    normal,
+)
+
+
+def _make_score(case: Case, random: Generator) -> Arrays:
+    tokens, vocabulary = case.take("tokens vocabulary")
+    master = normal(random, tokens, vocabulary) * 30
+    logits = master + normal(random, tokens, vocabulary)
+    logits[0] = master[0, ::-1]
+    # The first of equal peaks wins, whether they fall to one thread or to two.
+    logits[-1, 9] = logits[-1, 3::128] = master[-1, [3, 17]] = 900
+    targets = random.integers(0, vocabulary, (tokens, 1), np.int32)
+    return {"logits": logits, "master": master, "targets": targets}
+
+
+def _run_score(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output]:
+    logits, master, targets = arrays["logits"], arrays["master"], arrays["targets"]
+    expected = reference.score(logits, master, targets, PROBES)
+    scores = memory.backend.score(
+        memory.input(logits), memory.input(master), memory.backend.upload(targets)
+    )
+    return [Output(name, scores[name], values, 1e-9) for name, values in expected.items()]
+
+
+def _make_gram(case: Case, random: Generator) -> Arrays:
+    tokens, rows, columns = case.take("tokens rows columns")
+    shapes = {"left": (tokens, rows), "right": (tokens, columns), "sum": (rows, columns)}
+    return {name: normal(random, *shape) for name, shape in shapes.items()}
+
+
+def _run_gram(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output]:
+    expected = reference.linear(arrays["left"].T, arrays["right"].T, residual=arrays["sum"])
+    out = memory.state(arrays["sum"])
+    memory.backend.gram(memory.input(arrays["left"]), memory.input(arrays["right"]), out)
+    return [Output("out", memory.backend.read(out), expected)]
+
+
+CHECKS = {
+    "score": Op(
+        _make_score,
+        _run_score,
+        lambda case: ["score"],
+        cases_of("score", "tokens vocabulary", (3, 31), (2, 65), (5, 1031)),
+    ),
+    "gram": Op(
+        _make_gram,
+        _run_gram,
+        lambda case: ["gram"],
+        cases_of("gram", "tokens rows columns", (1, 1, 1), (37, 65, 130), (2049, 31, 33)),
+    ),
+}

@@ -1,0 +1,113 @@
+"""Small random checkpoints of each model type, written without transformers."""
+
+import json
+import shutil
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from dtypesweep.spec.architecture import Architecture, Branch, Sublayer
+from dtypesweep.spec.blocks import Attention, Experts, Mamba, Mamba2, Mlp, Routing
+from dtypesweep.spec.model_types import MODEL_TYPES
+from tests.helpers import MAMBA
+
+WIDTH = 64
+SCAN, ATTENTION = Mamba2(128, 16, heads=8, groups=2), Attention(4, 2, 16)
+STACKED, SQUARED, GATED = Mlp("stacked", 96), Mlp("squared_relu", 96), Mlp("gated", 96)
+SHARED_KEYS = {"num_attention_heads": 4, "mamba_n_groups": 2, "rope_theta": 300}
+GRANITE = {"model_type": "granitemoehybrid", "embedding_multiplier": 3, "logits_scaling": 0.8}
+GRANITE |= {"residual_multiplier": 0.6, "attention_multiplier": 0.4, "tie_word_embeddings": True}
+FALCON = {"model_type": "falcon_h1", "mlp_multipliers": [0.7, 0.6], "key_multiplier": 1.4}
+FALCON |= {"ssm_multipliers": [0.9, 0.8, 1.2, 1.3, 0.5], "ssm_in_multiplier": 1.25}
+FALCON |= {"embedding_multiplier": 2.5, "lm_head_multiplier": 0.8, "ssm_out_multiplier": 0.35}
+FALCON |= {"attention_in_multiplier": 1.4, "attention_out_multiplier": 0.75}
+ROUTED = {"num_experts_per_tok": 3, "routed_scaling_factor": 2.5, "n_group": 4, "topk_group": 2}
+
+
+def granite(feed_forward):
+    return [[{"mamba": SCAN}, feed_forward], [{"self_attn": ATTENTION}, feed_forward]]
+
+
+def nemotron(feed_forward):
+    return [[{"mixer": Mamba2(96, 16, heads=6, groups=2)}], [feed_forward], [{"mixer": ATTENTION}]]
+
+
+def falcon(scan):
+    return [[{"mamba": scan, "self_attn": ATTENTION}, {"feed_forward": GATED}]] * 2
+
+
+def nemotron_experts(latent):
+    experts = Experts(Mlp("squared_relu", 32), Routing("sigmoid"), "gate", 8, latent)
+    return nemotron({"mixer": experts, "mixer.shared_experts": SQUARED})
+
+
+# A name, to a config and the blocks of each sublayer of each layer. Only their sizes count.
+HYBRIDS = {
+    "granite": (GRANITE, granite({"shared_mlp": STACKED})),
+    "granite-no-scan": (
+        GRANITE | {"position_embedding_type": "rope"},
+        granite({"shared_mlp": STACKED})[1:],
+    ),
+    "granite-experts": (
+        GRANITE | {"position_embedding_type": "rope", "num_experts_per_tok": 2},
+        granite(
+            {
+                "block_sparse_moe": Experts(Mlp("stacked", 32), Routing(), "router.layer", 5),
+                "shared_mlp": STACKED,
+            }
+        ),
+    ),
+    "nemotron": ({"model_type": "nemotron_h"}, nemotron({"mixer": SQUARED})),
+    "nemotron-experts": ({"model_type": "nemotron_h"} | ROUTED, nemotron_experts(0)),
+    "nemotron-latent": (
+        {"model_type": "nemotron_h", "num_experts_per_tok": 2, "norm_topk_prob": False},
+        nemotron_experts(32),
+    ),
+    "falcon": (FALCON, falcon(Mamba2(96, 16, heads=6, groups=2, norm=None))),
+    "falcon-tied": (
+        FALCON
+        | {"tie_word_embeddings": True, "mamba_rms_norm": True, "mamba_norm_before_gate": False},
+        falcon(SCAN),
+    ),
+    "jamba": (
+        {"model_type": "jamba", "num_experts_per_tok": 2},
+        [
+            [{"mamba": Mamba(128, rank=4, selection_norm="weighted")}, {"feed_forward": GATED}],
+            [{"self_attn": ATTENTION}, {"feed_forward": Experts(GATED, Routing(), "router", 4)}],
+        ],
+    ),
+    "llama": ({"model_type": "llama"}, [[{"self_attn": Attention(4, 2, 24)}, {"mlp": GATED}]] * 2),
+    "llama-biased": (
+        {"model_type": "llama"},
+        [
+            [
+                {"self_attn": Attention(4, 2, 16, biased=("q_proj", "k_proj", "v_proj", "o_proj"))},
+                {"mlp": Mlp("gated", 96, biased=("gate_proj", "up_proj", "down_proj"))},
+            ]
+        ],
+    ),
+}
+
+
+def save_hybrid(name, folder):
+    """Its blocks all matter to its logits, and it has the tokenizer of the example."""
+    config, layers = HYBRIDS[name]
+    kind, random = MODEL_TYPES[config["model_type"]], np.random.default_rng(0)
+
+    def layer(sublayers):
+        branches = (tuple(Branch(*each) for each in blocks.items()) for blocks in sublayers)
+        return tuple(map(Sublayer, kind.sublayers, branches))
+
+    def values(spec):
+        drawn = random.standard_normal(spec.shape, np.float32)
+        if spec.role in ("norm", "skip"):
+            return 1 + drawn / 4
+        return drawn * np.float32(spec.shape[-1] ** -0.5 if len(spec.shape) > 1 else 0.3)
+
+    tied = config.get("tie_word_embeddings", False)
+    model = Architecture("", WIDTH, 512, tuple(map(layer, layers)), tied, names=kind.names)
+    folder.mkdir(exist_ok=True)
+    save_file({k: values(spec) for k, spec in model.tensors.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(SHARED_KEYS | config))
+    shutil.copy(MAMBA / "tokenizer.json", folder)
+    return folder
