@@ -32,6 +32,8 @@ NEEDS = {
     "transformers": (lambda: _installed("torch", "transformers"), "install torch and transformers"),
     "nvrtc": (lambda: _installed("cuda"), "install the `cuda` extra"),
     "gpu": (real_gpu, "there is no GPU"),
+    # Only `--require hub` allows a download.
+    "hub": (lambda: False, "pass --require hub to download a model"),
 }
 
 
@@ -43,8 +45,8 @@ def pytest_addoption(parser):
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     for marker, (is_met, reason) in NEEDS.items():
-        if item.get_closest_marker(marker) and not is_met():
-            required = marker in item.config.getoption("require")
+        required = marker in item.config.getoption("require")
+        if item.get_closest_marker(marker) and not (is_met() or (required and marker == "hub")):
             (pytest.fail if required else pytest.skip)(reason)
 
 

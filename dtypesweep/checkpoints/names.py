@@ -45,8 +45,9 @@ def _backbone_prefix(
     a_layer = re.compile(rf"(|.*\.)layers\.\d+\.{re.escape(sign)}")
     prefixes = list({found[1]: None for name in names if (found := a_layer.fullmatch(name))})
     if not prefixes:
+        kind = f"{hybrid} layer, the type in its config.json" if hybrid else "Mamba layer"
         raise InputError(
-            f"{source} has no {hybrid or 'Mamba'} layer (a tensor such as 'layers.0.{sign}'); "
+            f"{source} has no {kind} (a tensor such as 'layers.0.{sign}'); "
             f"it has {_some(names) or 'no tensors'}"
         )
     if len(prefixes) == 1:

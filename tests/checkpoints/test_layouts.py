@@ -47,7 +47,7 @@ def mamba2_with(tmp_path):
 
 
 MAMBA2 = load_master(CHECKPOINTS["mamba2"], headers_only=True).architecture
-STATES = MAMBA2.states
+STATES = MAMBA2.blocks(Mamba2)[0].states
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from dtypesweep.backends import cpu
+from dtypesweep.backends.base import HostTimed
 from dtypesweep.backends.cpu import CpuBackend
 from dtypesweep.commands.bench import timed_runs
 from dtypesweep.models.language import Piece
@@ -50,9 +50,7 @@ def test_a_wrong_result_is_not_timed(bench, monkeypatch):
 
 
 def test_a_decode_that_forgets_its_state_fails(bench, monkeypatch):
-    monkeypatch.setattr(
-        timed_runs._Stream, "piece", lambda self, tokens, fresh: Piece(0, tokens, 1)
-    )
+    monkeypatch.setattr(timed_runs, "Piece", lambda *sizes: Piece(*sizes[:3]))
     run = bench("--model", CHECKPOINTS["mamba"], "--dtype", "int8", "--backend", "cpu")
     assert [row["status"] for row in run.json["results"]] == ["pass", "fail"]
 
@@ -67,13 +65,13 @@ def test_a_decode_that_forgets_its_state_fails(bench, monkeypatch):
 )
 def test_the_recording_that_is_timed_is_what_is_checked(bench, monkeypatch, subject):
     record = CpuBackend.record
-    monkeypatch.setattr(CpuBackend, "record", lambda self, work: record(self, lambda: None))
+    monkeypatch.setattr(CpuBackend, "record", lambda self, work, *_: record(self, lambda: None))
     rows = bench(*subject, "--backend", "cpu").json["results"]
     assert {(row["status"], row["seconds"]) for row in rows} == {("fail", None)}
 
 
 def test_an_interval_below_zero_is_measured_again(bench, monkeypatch):
     intervals = itertools.cycle([-1e-7, 2e-6, 0])
-    monkeypatch.setattr(cpu._Call, "seconds", lambda self: next(intervals))
+    monkeypatch.setattr(HostTimed, "seconds", lambda self: next(intervals))
     (row,) = bench("--op", "scan", "--shape", "1x99x999", "--backend", "cpu").json["results"]
     assert (row["seconds"], row["repeats"]) == (2e-6, 3)

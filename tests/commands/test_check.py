@@ -60,9 +60,9 @@ def test_every_linear_variant_loops_over_groups_and_is_split(target, processors)
 def break_rotary(monkeypatch, damage):
     right = CpuBackend.rotary
 
-    def wrong(self, x, out, rotary):
+    def wrong(self, x, out, *turn):
         before = out.copy()
-        right(self, x, out, rotary)
+        right(self, x, out, *turn)
         damage(out, before)
 
     monkeypatch.setattr(CpuBackend, "rotary", wrong)
@@ -113,7 +113,7 @@ def test_a_failure_while_cleaning_up_does_not_hide_the_first(cli, monkeypatch):
 
     monkeypatch.setattr(CpuBackend, "rotary", faulting)
     rows = cli(*ROTARY, "--format", "json").json["results"]
-    assert [row["message"] for row in rows] == ["the launch failed"] * 3
+    assert [row["message"] for row in rows] == ["the launch failed"] * 4
 
 
 def test_a_dump_replays_and_is_never_overwritten(cli, monkeypatch, tmp_path):
@@ -123,7 +123,7 @@ def test_a_dump_replays_and_is_never_overwritten(cli, monkeypatch, tmp_path):
         failed = cli(*ROTARY, "--dump", tmp_path)
         assert sorted(cli(*replay).out.splitlines()) == sorted(failed.out.splitlines())
         cli(*ROTARY, "--dump", tmp_path)
-    assert "6 passed, 0 failed" in cli(*replay).out
+    assert "8 passed, 0 failed" in cli(*replay).out
     folder = next(tmp_path.iterdir())
     assert "out: actual" in np.load(folder / "outputs.npz")
 

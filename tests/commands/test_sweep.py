@@ -73,7 +73,7 @@ def test_random_tokens_have_no_perplexity():
 
 def test_the_master_runs_once_and_layers_are_held_one_at_a_time(monkeypatch):
     monkeypatch.setitem(presets.PRESETS, "deep", presets.mamba(256, 24, 64))
-    monkeypatch.setattr(presets, "_KEPT_PARAMETERS", 0)
+    monkeypatch.setattr("dtypesweep.spec.drawn._KEPT_PARAMETERS", 0)
     scans, scan = [], CpuBackend.scan
     monkeypatch.setattr(CpuBackend, "scan", lambda *a: scans.append(scan(*a)))
     tracemalloc.start()

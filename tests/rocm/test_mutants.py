@@ -17,7 +17,13 @@ MUTANTS = {
         "now.b_and_c[i];\n    }",
         WRONG,
     ),
-    "a wave taken for 32 wide": ("rmsnorm", "reduce.h", "lanes = WAVE / 2", "lanes = 16", WRONG),
+    "a wave taken for 32 wide": (
+        "rmsnorm",
+        "reduce.h",
+        "reduce_lanes<WAVE>",
+        "reduce_lanes<32>",
+        WRONG,
+    ),
     "a read past the end": ("rmsnorm", "rmsnorm.hip", "column < width ? x(", "true ? x(", FAULT),
     "only one tile fetched ahead": (
         "linear",
@@ -73,6 +79,28 @@ MUTANTS = {
         "score.hip",
         "row[i] > own.value",
         "row[i] >= own.value",
+        WRONG,
+    ),
+    "a key from the future": (
+        "attention",
+        "attention.hip",
+        "last_key[i] + 1 -",
+        "last_key[i] + 2 -",
+        WRONG,
+    ),
+    "parts merged unweighted": (
+        "attention",
+        "attention.hip",
+        "weight(part[HEAD_WIDTH], peak)",
+        "weight(peak, peak)",
+        WRONG,
+    ),
+    "one expert too many": ("route", "route.hip", ">= routing.chosen", "> routing.chosen", WRONG),
+    "a lane's own range": (
+        "state",
+        "rounded_scan.hip",
+        "high = reduce_lanes<LANES>(high",
+        "high = reduce_lanes<1>(high",
         WRONG,
     ),
     "only a thread's last scale hashed": (

@@ -7,6 +7,7 @@ import pytest
 from dtypesweep import sweep
 from tests.helpers import CHECKPOINTS, DATA, TEXT, WITHOUT_MATRIX_CORES, python
 from tests.hipsim.launcher import ARCHES, environment
+from tests.hybrids import save_hybrid
 from tests.rocm.running import on_rocm, simulated
 
 pytestmark = pytest.mark.toolchain
@@ -84,6 +85,37 @@ def test_a_short_window_of_each_checkpoint(arch, name):
     assert (row["status"], row["weights_digest"]) == ("pass", host.weights_digest)
     assert (row["perplexity"], row["kl"]) == pytest.approx((host.perplexity, host.kl), rel=1e-4)
     assert row["probes"] == pytest.approx(host.probes, abs=1e-5 * host.output_norm)
+
+
+@pytest.mark.parametrize(
+    ("target", "name"), [("gfx942", "falcon"), ("gfx942", "nemotron-latent"), ("gfx1100", "jamba")]
+)
+def test_a_hybrid_in_prefill_and_decode(tmp_path, target, name):
+    model = save_hybrid(name, tmp_path)
+    inputs = (
+        "--model",
+        model,
+        "--seq-len",
+        11,
+        "--batch",
+        2,
+        "--dtype",
+        DTYPES[target].split(",")[0],
+    )
+    (row,) = on_rocm(target, *inputs)["results"]
+    (host,) = sweep(row["dtype"], model=model, seq_len=11, batch=2, backend="cpu").results
+    assert (row["status"], row["weights_digest"]) == ("pass", host.weights_digest)
+    assert row["probes"] == pytest.approx(host.probes, abs=1e-5 * host.output_norm)
+    timed = on_rocm(target, "bench", *inputs)["results"]
+    assert [(row["status"], row["seconds"]) for row in timed] == [("pass", None)] * 2
+
+
+def test_the_state_in_a_short_window(cli):
+    inputs = "state", "--model", CHECKPOINTS["mamba2"], "--text", TEXT, "--max-tokens", 24
+    rows = on_rocm("gfx942", *inputs, "--dtype", "int4")["results"]
+    host = cli(*inputs, "--dtype", "int4", "--backend", "cpu", "--format", "json").json["results"]
+    assert [row["status"] for row in rows] == ["pass"] * 2
+    assert [row["kl"] for row in rows] == pytest.approx([row["kl"] for row in host], rel=0.05)
 
 
 def test_bench_verifies_but_shows_no_time():
@@ -176,7 +208,7 @@ def test_check_stops_at_a_fault_and_dumps_only_its_cause(tmp_path):
     assert (run.code, row["status"], run.json["complete"]) == (1, "error", False)
     assert "hipErrorIllegalAddress" in row["message"]
     assert run.json["error"].startswith(f"stopped after `{row['name']}`")
-    assert run.json["error"].endswith("checks not run: 5")
+    assert run.json["error"].endswith("checks not run: 6")
     (folder,) = tmp_path.iterdir()
     dumped = json.loads((folder / "case.json").read_text())
     assert dumped["case"]["op"] == "rotary"
@@ -187,7 +219,7 @@ def test_check_stops_at_a_fault_and_dumps_only_its_cause(tmp_path):
 def test_check_goes_on_after_an_error_that_the_device_survives():
     options = "--op", "rotary", "--backend", "rocm", "--format", "json"
     run = simulated("gfx942", "check", *options, HIPSIM_FAIL="hipModuleLaunchKernel:1")
-    assert [row["status"] for row in run.json["results"]] == ["error", "pass", "pass"]
+    assert [row["status"] for row in run.json["results"]] == ["error", "pass", "pass", "pass"]
 
 
 def test_each_failing_hip_call_is_a_clear_error_that_leaks_nothing():

@@ -15,6 +15,9 @@ PUBLISHED = {
     "mamba2-130m": 128_989_632,
     "mamba2-2.7b": 2_702_599_680,
     "mamba-codestral-7b": 7_285_403_648,
+    "granite-4.0-h-350m": 340_332_224,
+    "falcon-h1-0.5b": 521_411_104,
+    "nemotron-3-nano-4b": 3_973_556_832,
 }
 
 

@@ -44,21 +44,24 @@ def verify(sample: Sampler, attend: Attend[Tensor], out: Tensor) -> Iterator[Out
             slice(head * width, (head + 1) * width),
         )
         query_columns = slice(columns.start * attend.group, columns.stop * attend.group)
-        cached = []
-        for cache, new in (attend.keys, attend.k), (attend.values, attend.v):
+        cached, whose = [], f"sequence {sequence}, KV head {head}"
+        for name, cache, new in (
+            ("keys", attend.keys, attend.k),
+            ("values", attend.values, attend.v),
+        ):
             used = cache[sequence * window : sequence * window + past + length, columns]
             cached.append(
                 np.vstack([sample.read(used, slice(0, past)), sample.read(new, rows, columns)])
             )
-            checks.append(("cache", used, ALL, cached[-1]))
+            checks.append((f"{name} of {whose}", used, ALL, cached[-1]))
         (keys, values), q = cached, sample.read(attend.q, rows, query_columns)
         some_times = (times[span] for span in spans(len(times), _QUERIES_AT_ONCE))
         y = [reference.attention(q[t], keys, values, past + t, attend.scale) for t in some_times]
-        checks.append(("out", out[rows, query_columns], times, np.vstack(y)))
+        checks.append((f"of {whose}", out[rows, query_columns], times, np.vstack(y)))
     sample.backend.attention(attend, out)
     for label, tensor, picked, expected in checks:
         yield Output(
-            label, sample.read(tensor)[picked], expected, SOFTMAX_TOLERANCE, exact=label == "cache"
+            label, sample.read(tensor)[picked], expected, SOFTMAX_TOLERANCE, exact=picked is ALL
         )
     yield Output("count", sample.read(attend.past), np.full((1, 1), past + length), exact=True)
 

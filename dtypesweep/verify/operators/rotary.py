@@ -40,7 +40,8 @@ def verify(
             turn = astuple(replace(rotary, start=start + run.start))
             checks.append((rows, reference.rotary(sample.read(x, rows), *turn)))
     sample.backend.rotary(x, out, rotary, past, sequences)
-    yield from (Output("out", sample.read(out, rows), expected) for rows, expected in checks)
+    actual = np.vstack([sample.read(out, rows) for rows, _ in checks])
+    yield Output("out", actual, np.vstack([expected for _, expected in checks]))
 
 
 def make(case: Case, random: Generator) -> Arrays:

@@ -89,8 +89,12 @@ def _in_steps(
         y, _, exact = scan_reference(inputs)
         run(step)
         actual = sample.read(scan.state)
-        yield Output("step", sample.read(bare, step), y, SCAN_TOLERANCE)
-        yield Output("state", actual, _nearest_allowed(actual, inputs.state, exact, rounding, row))
+        yield Output(f"step at row {row}", sample.read(bare, step), y, SCAN_TOLERANCE)
+        yield Output(
+            f"state after row {row}",
+            actual,
+            _nearest_allowed(actual, inputs.state, exact, rounding, row),
+        )
 
 
 def verify(
@@ -109,11 +113,18 @@ def verify(
             checks.append((rows, own, stepped))
         backend.rounded_scan(scan, rounding, out)
         for rows, own, stepped in checks:
-            yield Output("last state", sample.read(own), sample.read(stepped), exact=True)
+            yield Output(
+                f"last state of rows from {rows.start}",
+                sample.read(own),
+                sample.read(stepped),
+                exact=True,
+            )
             y, u, actual = (sample.tokens(tensor[rows, :]) for tensor in (bare, scan.u, out))
             gate = None if scan.gate is None else sample.tokens(scan.gate[rows, :])
             yield Output(
-                "out", actual, reference.skip_and_gate(y, u, sample.optional(scan.skip), gate)
+                f"rows from {rows.start}",
+                actual,
+                reference.skip_and_gate(y, u, sample.optional(scan.skip), gate),
             )
 
 
@@ -134,9 +145,13 @@ def _arguments(memory: GuardedMemory, case: Case, arrays: Arrays) -> tuple[objec
 
 
 def _cases(dtype: DType, first: bool) -> Iterator[Case]:
-    rows = [(2, 5, 33, 33, 1, 16, False)] if can_hold_state(dtype) else []
+    rows = [(2, 5, 20, 4, 2, 100, True)] if can_hold_state(dtype) else []
     if first and rows:
-        rows += [(2, 4, 20, 4, 2, 128, True), (1, 3, 7, 7, 1, 5, False), (1, 3, 6, 2, 1, 200, True)]
+        rows += [
+            (2, 4, 33, 33, 1, 16, False),
+            (1, 3, 7, 7, 1, 5, False),
+            (1, 3, 6, 2, 1, 200, True),
+        ]
     stochastic = (True,) * has_neighbours(dtype.element)
     sized = ((*row, choice) for row in rows for choice in (False, *stochastic))
     for case in cases_of("state", f"{SIZES} stochastic", *sized):
