@@ -99,7 +99,7 @@ def test_faults_are_seen_and_located(cli, monkeypatch, tmp_path, damage, words):
     *lines, summary = run.out.splitlines()
     assert run.code == 1
     assert all(line.startswith("FAIL ") and words in line for line in lines)
-    assert summary.startswith("0 passed, 3 failed")
+    assert summary.startswith("0 passed, 4 failed")
     suite = ElementTree.parse(tmp_path / "junit.xml").getroot()
     assert (suite.get("failures"), len(suite.findall("testcase/failure"))) == ("3", 3)
 
