@@ -76,6 +76,7 @@ HYBRIDS = {
             [{"self_attn": ATTENTION}, {"feed_forward": Experts(GATED, Routing(), "router", 4)}],
         ],
     ),
+    "bamba": ({"model_type": "bamba"}, granite({"feed_forward": GATED})),
     "llama": ({"model_type": "llama"}, [[{"self_attn": Attention(4, 2, 24)}, {"mlp": GATED}]] * 2),
     "llama-biased": (
         {"model_type": "llama"},

@@ -1,5 +1,7 @@
 """Random models of every family, made and run by transformers."""
 
+from copy import deepcopy
+
 import numpy as np
 import pytest
 
@@ -72,6 +74,8 @@ MODELS += [
     ("FalconH1", FALCON | {"mamba_rms_norm": True, "mamba_norm_before_gate": False}),
     ("Jamba", JAMBA | {"num_experts": 1, "mamba_proj_bias": True, "mamba_expand": 3}),
     ("Jamba", JAMBA | {"num_experts": 5, "num_experts_per_tok": 2, "expert_layer_offset": 0}),
+    ("Bamba", HYBRID | SCAN | THETA | BIASES | {"attn_layer_indices": [1]}),
+    ("Bamba", HYBRID | SCAN | {"attn_layer_indices": [0, 2], "head_dim": 12}),
     ("Llama", HYBRID | THETA | {"tie_word_embeddings": True}),
     ("Llama", HYBRID | {"head_dim": 14, "attention_bias": True, "mlp_bias": True}),
 ]
@@ -83,7 +87,9 @@ def random_model(family, settings):
 
     torch.manual_seed(0)
     settings = {"vocab_size": 101, "num_hidden_layers": 2, "tie_word_embeddings": False} | settings
-    config = getattr(transformers, f"{family}Config")(**settings, experts_implementation="eager")
+    config = getattr(transformers, f"{family}Config")(
+        **deepcopy(settings), experts_implementation="eager"
+    )
     model = getattr(transformers, f"{family}ForCausalLM")(config).eval().requires_grad_(False)
     for parameter in model.parameters():
         parameter += 0.2 * torch.randn_like(parameter)

@@ -100,6 +100,14 @@ MODEL_TYPES = MAMBA_ONLY | {
         "jamba",
         epsilon=1e-6,
     ),
+    "bamba": ModelType(
+        {
+            "input_layernorm": ({"mamba": Mamba2()}, {"self_attn": Attention()}),
+            "pre_ff_layernorm": ({"feed_forward": Mlp()},),
+        },
+        "granitehybrid",
+        rotary_share=0.5,
+    ),
     "llama": ModelType(
         {
             "input_layernorm": ({"self_attn": Attention()},),
