@@ -101,7 +101,7 @@ def test_faults_are_seen_and_located(cli, monkeypatch, tmp_path, damage, words):
     assert all(line.startswith("FAIL ") and words in line for line in lines)
     assert summary.startswith("0 passed, 4 failed")
     suite = ElementTree.parse(tmp_path / "junit.xml").getroot()
-    assert (suite.get("failures"), len(suite.findall("testcase/failure"))) == ("3", 3)
+    assert (suite.get("failures"), len(suite.findall("testcase/failure"))) == ("4", 4)
 
 
 def test_a_failure_while_cleaning_up_does_not_hide_the_first(cli, monkeypatch):

@@ -1,22 +1,13 @@
-"""A model's settings as llama.cpp takes them, and what it cannot hold."""
+"""A model's settings as llama.cpp takes them."""
 
-import math
 from dataclasses import replace
 
-from dtypesweep.errors import InputError
 from dtypesweep.spec.architecture import Architecture
 from dtypesweep.spec.blocks import Attention, Block, Experts, Mamba, Mamba2, Mlp, Recurrent
-from dtypesweep.spec.master import Master
 from dtypesweep.spec.model_types import MODEL_TYPES
 
-_MOST_LAYERS = _MOST_EXPERTS = 512
-# llama.cpp has one epsilon, where FalconMamba has two. Two this close compute nearly the same.
-_EPSILON_GAP = 2e-5
 # A recurrent model has no limit, but llama.cpp wants a number.
 _USUAL_CONTEXT = 1 << 20
-_ANY_INNER_WIDTH = "nemotron_h", "falcon-h1"
-_OF_ONE_KIND = "mamba", "mamba2", "llama", "granite", "granitemoe"
-_WITH_BIASES = "llama", "granitehybrid", "nemotron_h"
 
 Settings = dict[str, int | float | bool]
 
@@ -31,60 +22,6 @@ def architecture_name(model: Architecture) -> str:
 def has_factor_settings(model: Architecture) -> bool:
     """Only Granite has settings for multipliers. The others' go into their weights."""
     return MODEL_TYPES[model.family].gguf == "granitehybrid"
-
-
-def _obstacles(model: Architecture) -> dict[str, bool]:
-    name, blocks = MODEL_TYPES[model.family].gguf, model.blocks
-    scans, mlps, experts = blocks(Recurrent), blocks(Mlp), blocks(Experts)
-    two_epsilons = abs(model.mixer_epsilon - model.epsilon) > _EPSILON_GAP
-    # Only Nemotron's MLPs may differ from each other.
-    alike = [
-        block
-        for block in blocks(Block)
-        if not (name == "nemotron_h" and block in mlps and not experts)
-    ]
-    widths = {block.hidden for block in (*mlps, *(each.expert for each in experts))}
-    return {
-        "biases on the projections (use_bias)": any(block.biased for block in scans),
-        "biases in attention (attention_bias)": any(
-            block.biased
-            and (name not in _WITH_BIASES or block.heads * block.head_width != model.width)
-            for block in blocks(Attention)
-        ),
-        "biases beside experts (mlp_bias)": any(
-            each.biased or each.expert.biased for each in experts
-        )
-        or any(experts and each.biased for each in mlps),
-        "a limit on Δ (time_step_limit or dt_limit)": any(
-            block.delta_limit != (0, math.inf) for block in blocks(Mamba2)
-        ),
-        "norm_before_gate": any(block.norm == "before_gate" for block in blocks(Mamba2)),
-        "a mixer_rms_eps unlike layer_norm_epsilon": two_epsilons
-        and any(block.selection_norm for block in blocks(Mamba)),
-        "an inner width that is not twice the width (expand)": name not in _ANY_INNER_WIDTH
-        and any(block.inner != 2 * model.width for block in scans),
-        "layers of one kind that differ in size": len(set(alike)) > len(set(map(type, alike)))
-        or (name == "jamba" and len(widths) > 1),
-        "layers with experts beside MLPs without": name != "jamba"
-        and len(experts) not in (0, len(mlps)),
-        "a hybrid that lacks attention, or lacks Mamba layers": architecture_name(model)
-        not in _OF_ONE_KIND
-        and not (scans and blocks(Attention)),
-        f"more than {_MOST_LAYERS} layers": model.depth > _MOST_LAYERS,
-        f"more than {_MOST_EXPERTS} experts": any(block.count > _MOST_EXPERTS for block in experts),
-    }
-
-
-def refuse_unholdable(master: Master) -> None:
-    obstacles = (
-        {"the smoke block, which is no language model": True}
-        if master.is_smoke
-        else _obstacles(master.architecture)
-    )
-    if found := [obstacle for obstacle, present in obstacles.items() if present]:
-        raise InputError(
-            f"{master.source}: GGUF, as llama.cpp runs it, has no place for {found[0]}"
-        )
 
 
 def with_conv_bias(model: Architecture) -> Architecture:

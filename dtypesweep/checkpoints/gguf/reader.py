@@ -11,9 +11,9 @@ import numpy as np
 from dtypesweep.arrays import Array
 from dtypesweep.checkpoints.gguf.folding import folded
 from dtypesweep.checkpoints.gguf.layout import queries_and_keys, tensor_layout
+from dtypesweep.checkpoints.gguf.limits import refuse_unholdable
 from dtypesweep.checkpoints.gguf.model import (
     architecture_name,
-    refuse_unholdable,
     settings,
     unstated_settings,
     with_conv_bias,

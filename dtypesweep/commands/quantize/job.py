@@ -10,7 +10,7 @@ from dtypesweep.arguments import check_path, option
 from dtypesweep.checkpoints.checkpoint import Checkpoint
 from dtypesweep.checkpoints.gguf.blocks import GGML_NAMES
 from dtypesweep.checkpoints.gguf.folding import folded
-from dtypesweep.checkpoints.gguf.model import refuse_unholdable
+from dtypesweep.checkpoints.gguf.limits import refuse_unholdable
 from dtypesweep.checkpoints.gguf.vocabulary import COMPANIONS, Vocabulary, read_vocabulary
 from dtypesweep.checkpoints.gguf.writer import GgufFile
 from dtypesweep.commands.quantize.records import Goal
