@@ -129,6 +129,19 @@ struct Bfloat16 : Plain<16> {
   static DEVICE Neighbours neighbours(float value) { return among_floats(value, 7, -126); }
 };
 
+#if CONVERTS_QUICKLY
+typedef short ShortPair __attribute__((ext_vector_type(2)));
+typedef _Float16 HalfPair __attribute__((ext_vector_type(2)));
+
+// The steps of Minifloat::level in float16, for the codes at the top of each half of a word.
+// Times 144, the largest level of 448 still fits, and the top code's 480 overflows.
+DEVICE HalfPair e4m3_pair(u32 word) {
+  const ShortPair fields = __builtin_bit_cast(ShortPair, word) >> 1 & (short)0xbf80;
+  const HalfPair value = __builtin_bit_cast(HalfPair, fields) * (_Float16)256;
+  return __builtin_elementwise_fma(value * (_Float16)144, HalfPair(0), value);
+}
+#endif
+
 enum Specials { FINITE, IEEE, NAN_AT_TOP, NAN_FOR_NEGATIVE_ZERO };
 
 template <int EXPONENT, int MANTISSA, int BIAS, Specials SPECIALS>
@@ -141,6 +154,7 @@ struct Minifloat : Element<1 + EXPONENT + MANTISSA> {
                                                                             : 0);
   static constexpr int LARGEST_EXPONENT = (LARGEST_CODE >> MANTISSA) - BIAS;
   static_assert(SPECIALS != IEEE || (EXPONENT == 5 && BIAS == 15), "read as float16");
+  static_assert(SPECIALS != NAN_AT_TOP || (BITS == 8 && BIAS == 7), "read as e4m3");
 
   static DEVICE float largest() {
     return float_of((LARGEST_CODE << DROPPED) + ((127 - BIAS) << 23));
@@ -148,6 +162,9 @@ struct Minifloat : Element<1 + EXPONENT + MANTISSA> {
 
   // The fields go to float32's lowest exponents, where subnormals line up, and are scaled back.
   static DEVICE float level(const u32* words, int bit) {
+#if CONVERTS_QUICKLY
+    if (SPECIALS == NAN_AT_TOP) return e4m3_pair(words[bit / 32] << (8 - bit % 16))[bit / 16 % 2];
+#endif
     const u32 top = at_top<BITS>(words, bit);
     if (SPECIALS == IEEE) return half_to_float(top >> 16 & 0xffff << (16 - BITS));
     const u32 fields = (int)top >> (8 - EXPONENT) & (0x80000000 | MAGNITUDE << DROPPED);
@@ -271,8 +288,10 @@ struct Signed : Integer<WIDTH, (1ull << (WIDTH - 1)) - 1> {
   typedef typename Base::Real Real;
 
   static DEVICE float level(const u32* words, int bit) {
-    if constexpr (WIDTH <= NARROW_BITS)
+    if constexpr (WIDTH <= NARROW_BITS) {
+      if (CONVERTS_QUICKLY) return (int)at_top<WIDTH>(words, bit) >> (32 - WIDTH);
       return small_integer<WIDTH>(words, bit, STEPS + 1, STEPS + 1);
+    }
     return WIDTH == 32 ? (float)(int)words[bit / 32] : (float)(i64)two_words(words, bit);
   }
   static DEVICE float scale(float low, float high) { return (Real)top_of(low, high) / (Real)STEPS; }

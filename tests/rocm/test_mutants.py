@@ -35,8 +35,8 @@ MUTANTS = {
     "the first K-tile's scales": (
         "linear",
         "linear_tiled.hip",
-        "first_column(index,",
-        "first_column(r,",
+        "cursor.affine(column)",
+        "cursor.affine(column % K_TILE)",
         WRONG,
     ),
     "the first K-tile's sums scaled": (
@@ -58,6 +58,20 @@ MUTANTS = {
         "linear_matrix.hip",
         "term = INPUT_TERMS - 1;",
         "term = 1;",
+        WRONG,
+    ),
+    "a stage that lands on the one being read": (
+        "linear",
+        "linear_matrix.hip",
+        "land_stage(++stage)",
+        "land_stage(stage++)",
+        WRONG,
+    ),
+    "padding taken from the edge": (
+        "linear",
+        "linear_tiled.hip",
+        "is_padding ? 0.0f",
+        "false ? 0.0f",
         WRONG,
     ),
     "a naive softplus": (

@@ -96,9 +96,9 @@ def _weight_terms(storage: Storage) -> tuple[int, bool]:
 
 def _matrix(tiling: Tiling, tokens: int, target: Target, processors: int) -> LinearPlan:
     terms, scale_sums = _weight_terms(tiling.storage)
-    # A lane of WMMA holds two or four times the operands, and has registers for only one tile.
+    # A lane of WMMA holds two or four times the operands, and has registers for one tile of rows.
     one_tile = str(target.matrix_cores).startswith("wmma")
-    few = one_tile or tokens <= 2 * _FEW_TOKENS
+    few = tokens <= 2 * _FEW_TOKENS
     row_tiles = 2 if terms == 1 and not one_tile else 1
     block_tokens = _FEW_TOKENS if few else 64
     # Only the narrowest codes, with no offsets to hold, leave registers for a second block.

@@ -16,7 +16,7 @@ constexpr int WAVE_ROWS = ROW_TILES * MATRIX_CORE_ROWS;
 constexpr int BLOCK_ROWS = THREADS / WAVE * WAVE_ROWS;
 constexpr int TOKEN_TILES = BLOCK_TOKENS / TILE_TOKENS;
 // Stages are being filled, being read, or still read by a batch in flight.
-constexpr int STAGES_AHEAD = 2 + BATCHES_IN_FLIGHT;
+constexpr int STAGES_AHEAD = COPY_GROUPS_AHEAD + BATCHES_IN_FLIGHT;
 constexpr int STAGES = STAGES_AHEAD + 1 + BATCHES_IN_FLIGHT;
 constexpr int STAGE_SLICES = 64 / BLOCK_TOKENS;
 constexpr int STAGE_SLOTS = STAGE_SLICES * SLICE_SLOTS;
@@ -87,6 +87,7 @@ DEVICE void multiply_slice(const Terms& weights, const FragmentPair* slice, Wave
           multiply(weights.at[i % ROW_TILES][w], inputs, i / ROW_TILES, sums.at[i % ROW_TILES][t]);
         }
       }
+      if (TOKEN_TILES > 1) stop_hoisting();
     }
   }
   end_batch();
@@ -141,14 +142,21 @@ linear_matrix(Packed matrix, const FragmentPair* inputs, const float* k_tile_sum
   const i64 token_k_tiles = (i64)(work.first_token / BLOCK_TOKENS) * matrix.k_tiles;
   inputs += (token_k_tiles + work.first_k_tile) * SLICES_PER_K_TILE * SLICE_SLOTS;
   const int stage_count = (work.end_k_tile - work.first_k_tile) * SLICES_PER_K_TILE / STAGE_SLICES;
-  auto begin_stage = [&](int stage) {
-    if (stage < stage_count) {
+  Copy copies[STAGE_SLOTS / THREADS];
+  auto begin_stage = [&](int wanted) {
+    const int stage = index_to_fetch(wanted, stage_count);
+    if (stage_count > stage) {
       UNROLL for (int i = 0; i < STAGE_SLOTS; i += THREADS) {
-        begin_copy(&stages[stage % STAGES][i + threadIdx.x],
-                   inputs + (i64)stage * STAGE_SLOTS + i + threadIdx.x);
+        copies[i / THREADS].begin(&stages[stage % STAGES][i + threadIdx.x],
+                                  inputs + (i64)stage * STAGE_SLOTS + i + threadIdx.x);
       }
     }
     end_copy_group();
+  };
+  auto land_stage = [&](int stage) {
+    UNROLL for (int i = 0; i < STAGE_SLOTS; i += THREADS) {
+      copies[i / THREADS].land(&stages[stage % STAGES][i + threadIdx.x]);
+    }
   };
 
   admit_next_kernel();
@@ -158,6 +166,7 @@ linear_matrix(Packed matrix, const FragmentPair* inputs, const float* k_tile_sum
   await_previous_kernel();
   int stage = 0;
   UNROLL for (int ahead = 0; ahead < STAGES_AHEAD; ++ahead) begin_stage(ahead);
+  land_stage(0);
 
   WaveSums sums = {};
   for (int k_tile = work.first_k_tile; k_tile < work.end_k_tile; ++k_tile) {
@@ -168,9 +177,8 @@ linear_matrix(Packed matrix, const FragmentPair* inputs, const float* k_tile_sum
         const int index = k_tile * RUNS_PER_K_TILE + slice / SLICES_PER_RUN;
         if (!FETCH_AHEAD) fetch_weights(matrix, first_row, index, next);
         weights = next;
-        if (FETCH_AHEAD && index + 1 < work.end_k_tile * RUNS_PER_K_TILE) {
-          fetch_weights(matrix, first_row, index + 1, next);
-        }
+        const int end = work.end_k_tile * RUNS_PER_K_TILE, ahead = index_to_fetch(index + 1, end);
+        if (FETCH_AHEAD && ahead < end) fetch_weights(matrix, first_row, ahead, next);
       }
       const Terms terms = decode_slice(weights, slice % SLICES_PER_RUN * SLICE);
       if (slice % STAGE_SLICES == 0) {
@@ -180,7 +188,7 @@ linear_matrix(Packed matrix, const FragmentPair* inputs, const float* k_tile_sum
         begin_stage(stage + STAGES_AHEAD);
       }
       multiply_slice(terms, &stages[stage % STAGES][slice % STAGE_SLICES * SLICE_SLOTS], partial);
-      if ((slice + 1) % STAGE_SLICES == 0) ++stage;
+      if ((slice + 1) % STAGE_SLICES == 0) land_stage(++stage);
     }
     const KTileScales scales = fetch_scales(matrix, first_row, k_tile,
                                             k_tile_sums + (token_k_tiles + k_tile) * BLOCK_TOKENS);

@@ -1,6 +1,12 @@
-// Linear for many tokens on any target. A block takes 128 rows and 128 tokens, a quarter of a
-// K-tile at a time: half its threads decode a row each, half fetch inputs, and then each sums 8 x 8
-// outputs.
+// Linear for many tokens on any target. A block takes 128 rows and 128 tokens, and each thread
+// sums 8 x 8 of their outputs. The order of a dot product is free, so a step takes a strip of 8
+// columns from each of two neighbouring quarters, which gives every thread one row's strip to
+// decode:
+//
+//     |<-------- quarter 0 -------->|<-------- quarter 1 -------->|<-------- quarter 2 ...
+//     | step 0 |   1  |   2  |   3  | step 0 |   1  |   2  |   3  | step 4 |   5  ...
+//
+// The next step's loads are in flight while a step is summed.
 
 #include "common/portable.h"
 #include "formats/packed.h"
@@ -9,12 +15,15 @@
 
 constexpr int THREADS = 256;
 constexpr int SIDE = 128;
+constexpr int STRIP = 8, STRIPS = THREADS / SIDE;
+constexpr int STEPS_PER_QUARTER = QUARTER / STRIP, STEPS_PER_RUN = RUN / STRIP;
+constexpr int STEPS_PER_K_TILE = K_TILE / STRIPS / STRIP;
 // A thread's 8 rows or tokens are two fours, half a side apart, so that reads do not conflict.
 constexpr int HALF = SIDE / 2;
 constexpr int THREADS_PER_SIDE = HALF / 4;
 
 struct alignas(16) Slab {
-  float at[QUARTER][SIDE + 4];
+  float at[STRIPS * STRIP][SIDE + 4];
 
   DEVICE void read(int k, int position, float* eight) const {
     UNROLL for (int half = 0; half < 2; ++half) {
@@ -26,31 +35,53 @@ struct alignas(16) Slab {
 
 DEVICE int spread(int position, int i) { return i / 4 * HALF + position * 4 + i % 4; }
 
-DEVICE void decode_row(RowCursor row, int k_tile, int quarter, Slab& slab) {
-  UNROLL for (int r = 0; r < RUNS_PER_K_TILE; ++r) {
-    const int index = k_tile * RUNS_PER_K_TILE + r;
-    const Run run = row.run(index);
-    Affine affines[SEGMENTS];
-    UNROLL for (int s = 0; s * SEGMENT < RUN; ++s) {
-      affines[s] = row.affine(first_column(index, quarter) + s * SEGMENT);
-    }
-    UNROLL for (int i = 0; i < RUN; ++i) {
-      slab.at[r * RUN + i][threadIdx.x] = affines[i / SEGMENT](run.level(i));
-    }
-  }
+DEVICE u32 strip_column(u32 step, u32 strip) {
+  return (step / STEPS_PER_QUARTER * STRIPS + strip) * QUARTER + step % STEPS_PER_QUARTER * STRIP;
 }
 
-// A warp reads 8 inputs of each of 4 tokens at once, which meets every bank once.
-DEVICE void fetch_inputs(View x, int first_token, int tokens, int first, int columns, Slab& slab) {
-  const int thread = threadIdx.x - SIDE;
-  UNROLL for (int token = thread / 8; token < SIDE; token += SIDE / 8) {
-    const float* row = &x(smaller(first_token + token, tokens - 1), first);
-    UNROLL for (int eighth = 0; eighth < QUARTER; eighth += 8) {
-      const int k = eighth + thread % 8;
-      slab.at[k][token] = first + k < columns ? row[k] : 0.0f;
+// A warp takes a strip of each of 4 tokens at once, which meets every bank once.
+DEVICE int input_token(int i) { return i * (SIDE / STRIP) + threadIdx.x % SIDE / STRIP; }
+
+// One thread's share of a step, on its way from memory to the slabs.
+struct Fetched {
+  Run run;
+  Affine affine;
+  float inputs[STRIP];
+  bool is_padding;
+
+  DEVICE void fetch_weights(const Packed& matrix, int row, u32 step) {
+    const u32 column = strip_column(step, threadIdx.x / SIDE);
+    const RowCursor cursor = matrix.cursor(row, column % K_TILE / QUARTER);
+    if (step % STEPS_PER_RUN == 0) {
+      run = cursor.run(column / K_TILE * RUNS_PER_K_TILE + column % QUARTER / RUN);
+    }
+    if (step % (SEGMENT / STRIP) == 0) affine = cursor.affine(column);
+  }
+
+  // A place outside is read from the edge, since a load under a branch is waited for by itself.
+  DEVICE void fetch_inputs(View x, int first_token, int tokens, int columns, u32 step) {
+    const int column = strip_column(step, threadIdx.x / SIDE) + threadIdx.x % STRIP;
+    is_padding = column >= columns;
+    UNROLL for (int i = 0; i < STRIP; ++i) {
+      inputs[i] =
+          x(smaller(first_token + input_token(i), tokens - 1), smaller(column, columns - 1));
     }
   }
-}
+
+  DEVICE void store(u32 step, Slab& weight_slab, Slab& input_slab) const {
+    const int first = threadIdx.x / SIDE * STRIP;
+    // A copy for each part of the run, because a decoder needs a constant place.
+    UNROLL for (int part = 0; part < STEPS_PER_RUN; ++part) {
+      if (part != step % STEPS_PER_RUN) continue;
+      UNROLL for (int i = 0; i < STRIP; ++i) {
+        weight_slab.at[first + i][threadIdx.x % SIDE] = affine(run.level(part * STRIP + i));
+      }
+    }
+    UNROLL for (int i = 0; i < STRIP; ++i) {
+      input_slab.at[first + threadIdx.x % STRIP][input_token(i)] = is_padding ? 0.0f : inputs[i];
+    }
+  }
+};
 
 KERNEL(THREADS, 2)
 linear_tiled(Packed matrix, View x, Epilogue finish, int tokens, int k_tiles_per_split) {
@@ -61,20 +92,22 @@ linear_tiled(Packed matrix, View x, Epilogue finish, int tokens, int k_tiles_per
   const int row_position = threadIdx.x % THREADS_PER_SIDE;
   const int token_position = threadIdx.x / THREADS_PER_SIDE;
   const bool has_tokens = work.first_token + spread(token_position, 0) < tokens;
-  const int end = smaller(work.end_k_tile * K_TILE, matrix.columns);
+  const u32 end = smaller(work.end_k_tile * K_TILE, matrix.columns);
+
+  Fetched next;
+  auto fetch = [&](u32 step) {
+    next.fetch_weights(matrix, work.first_row + threadIdx.x % SIDE, step);
+    next.fetch_inputs(x, work.first_token, tokens, matrix.columns, step);
+  };
+  fetch(work.first_k_tile * STEPS_PER_K_TILE);
 
   float sums[8][8] = {};
-  for (int first = work.first_k_tile * K_TILE; first < end; first += QUARTER) {
-    if (threadIdx.x < SIDE) {
-      const int quarter = first % K_TILE / QUARTER;
-      decode_row(matrix.cursor(work.first_row + threadIdx.x, quarter), first / K_TILE, quarter,
-                 weights);
-    } else {
-      fetch_inputs(x, work.first_token, tokens, first, matrix.columns, inputs);
-    }
+  for (u32 step = work.first_k_tile * STEPS_PER_K_TILE; strip_column(step, 0) < end; ++step) {
+    next.store(step, weights, inputs);
     __syncthreads();
+    if (strip_column(step + 1, 0) < end) fetch(step + 1);
     if (has_tokens) {
-      _Pragma("unroll 8") for (int k = 0; k < QUARTER; ++k) {
+      _Pragma("unroll 2") for (int k = 0; k < STRIPS * STRIP; ++k) {
         float weight[8], input[8];
         weights.read(k, row_position, weight);
         inputs.read(k, token_position, input);
@@ -86,11 +119,10 @@ linear_tiled(Packed matrix, View x, Epilogue finish, int tokens, int k_tiles_per
     __syncthreads();
   }
 
+  int rows[8];
+  UNROLL for (int r = 0; r < 8; ++r) rows[r] = work.first_row + spread(row_position, r);
   UNROLL for (int t = 0; t < 8; ++t) {
-    UNROLL for (int r = 0; r < 8; ++r) {
-      const int token = work.first_token + spread(token_position, t);
-      const int row = work.first_row + spread(row_position, r);
-      if (token < tokens && row < matrix.rows) finish(token + work.token_shift, row, sums[t][r]);
-    }
+    const int token = work.first_token + spread(token_position, t);
+    if (token < tokens) finish(token + work.token_shift, rows, matrix.rows - 1, sums[t]);
   }
 }

@@ -7,10 +7,6 @@ struct Inputs {
   FragmentPair at[INPUT_FRAGMENTS];
 };
 
-DEVICE void store_inputs(FragmentPair* tile, int token, int quarter, FragmentPair fragments) {
-  tile[input_slot(token, quarter)] = fragments;
-}
-
 DEVICE Inputs load_inputs(const FragmentPair* tile) {
   Inputs inputs;
   UNROLL for (int fragment = 0; fragment < INPUT_FRAGMENTS; ++fragment) {
