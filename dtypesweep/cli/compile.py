@@ -22,7 +22,7 @@ from dtypesweep.cli import options
 )
 @options.output
 def compile_kernels(**chosen: Any) -> None:
-    """Compile kernels into the cache, with no GPU, and report registers and spills."""
+    """Compile kernels into the cache, with no GPU, and report registers, spills and occupancy."""
     from dtypesweep.cli.reporter import Reporter
     from dtypesweep.commands.compile import count_programs, parse_targets, precompile
     from dtypesweep.formats.registry import select_dtypes

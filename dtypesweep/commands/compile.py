@@ -26,6 +26,7 @@ class KernelRow:
     registers: int | None = None
     spilled_bytes: int | None = None
     shared_bytes: int | None = None
+    occupancy: int | None = None
 
 
 @dataclass(kw_only=True)

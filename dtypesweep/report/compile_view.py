@@ -16,7 +16,7 @@ from dtypesweep.report.view import (
 
 def _kernel_line(row: KernelRow) -> str:
     words = [row.target, row.kernel, row.dtype, row.variant]
-    words += pairs(row, registers="d", spilled_bytes="d", shared_bytes="d")
+    words += pairs(row, registers="d", spilled_bytes="d", shared_bytes="d", occupancy="d")
     return " ".join(filter(None, [*words, verdict(row)]))
 
 
@@ -29,6 +29,7 @@ def compile_view(report: CompileReport) -> View:
         figure("regs", "registers", "d"),
         figure("spilled bytes", "spilled_bytes", "d"),
         figure("shared bytes", "shared_bytes", "d", optional=True),
+        figure("occupancy", "occupancy", "d"),
     ]
     rows = report.results
     compiled = sum(row.status == "pass" for row in rows)

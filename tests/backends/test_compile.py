@@ -2,6 +2,8 @@
 
 import pytest
 
+from dtypesweep.backends.gpu.cuda_occupancy import occupancy
+from dtypesweep.backends.gpu.rocm import amd_target
 from tests.helpers import WITHOUT_MATRIX_CORES, command
 from tests.hipsim.launcher import find_toolchain
 
@@ -12,6 +14,13 @@ KERNELS = {"embed", "encode", "fit_groups", "digest", "linear_vector", "linear_t
 KERNELS |= {"conv", "scan", "rotary", "score", "stream", "copy_view", "sum_parts", "apply_gate"}
 KERNELS |= {"zero_view", "gram", "activate", "scale_add", "take_rows", "add_rows", "route"}
 KERNELS |= {"append_to_cache", "attention", "finish_attention"}
+# Waves on a SIMD, by the width of a wave. Two blocks of linear_tiled are 2 waves of 64 or 8 of 32.
+LEAST_OCCUPANCY = {
+    64: {"linear_vector": 3, "linear_tiled": 2, "linear_matrix": 2, "scan": 1},
+    32: {"linear_vector": 6, "linear_tiled": 8, "linear_matrix": 4, "scan": 4},
+}
+# Their register files are too small for two blocks of linear_tiled.
+FEW_REGISTERS = "gfx906", "gfx1030"
 
 
 def compiled(arch, dtypes, **env):
@@ -23,7 +32,7 @@ def compiled(arch, dtypes, **env):
 
 @pytest.mark.toolchain
 @pytest.mark.parametrize("arch", TARGETS)
-def test_hiprtc_compiles_every_kernel_without_spills(request, arch):
+def test_hiprtc_compiles_every_kernel_without_spills_and_with_the_planned_blocks(request, arch):
     usual = "all,mxfp4,q2_k,q3_k,q5_1,iq4_xs,nvfp4" if arch in EVERY_DTYPE_ON else ONE_OF_EACH_KIND
     rows = compiled(
         arch, "all,extended,gguf,nvfp4" if request.config.getoption("everything") else usual
@@ -32,6 +41,8 @@ def test_hiprtc_compiles_every_kernel_without_spills(request, arch):
     assert {row["kernel"] for row in rows} == KERNELS | matrix
     assert all(row["registers"] > 0 for row in rows)
     assert [row for row in rows if row["spilled_bytes"]] == []
+    least = {} if arch in FEW_REGISTERS else LEAST_OCCUPANCY[amd_target(arch).wave]
+    assert [row for row in rows if row["occupancy"] < least.get(row["kernel"], 1)] == []
 
 
 @pytest.mark.toolchain
@@ -49,6 +60,28 @@ def test_nvrtc_compiles_every_kernel(arch):
     rows = compiled(arch, "uint4")
     assert {row["kernel"] for row in rows} >= KERNELS
     assert all(row["registers"] > 0 for row in rows)
+    # Two blocks of linear_tiled and one of the others, with 8 warps or more to a block.
+    least = {"linear_vector": 4, "linear_tiled": 4, "linear_matrix": 2, "scan": 2}
+    assert [row for row in rows if row["occupancy"] < least.get(row["kernel"], 1)] == []
+
+
+# The answers are those of NVIDIA's cuda_occupancy.h.
+@pytest.mark.parametrize(
+    ("capability", "threads", "registers", "shared_bytes", "warps"),
+    [
+        (90, 256, 128, 36864, 4),
+        (90, 256, 135, 36864, 2),
+        (90, 512, 72, 0, 4),
+        (86, 256, 16, 0, 12),
+        (86, 128, 16, 24576, 4),
+        (75, 128, 16, 26624, 2),
+        (999, 256, 16, 0, None),
+    ],
+)
+def test_nvidia_occupancy_is_set_by_what_runs_out_first(
+    capability, threads, registers, shared_bytes, warps
+):
+    assert occupancy(capability, threads, registers, shared_bytes) == warps
 
 
 @pytest.mark.nvrtc

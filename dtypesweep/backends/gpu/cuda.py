@@ -8,6 +8,7 @@ from typing import Any
 
 from dtypesweep.arguments import option
 from dtypesweep.backends.gpu import absence
+from dtypesweep.backends.gpu.cuda_occupancy import occupancy
 from dtypesweep.backends.gpu.driver import (
     Device,
     Driver,
@@ -144,7 +145,7 @@ class CudaDriver(Driver):
                 raise BackendError(f"{error}\n{self._log(program)}") from error
             code = bytes(self._rtc("nvrtcGetCUBINSize", program))
             self._rtc("nvrtcGetCUBIN", program, code)
-            return code, self._log(program)
+            return code, self._log(program) + self._block_sizes(program)
         finally:
             self._rtc("nvrtcDestroyProgram", program)
 
@@ -153,16 +154,31 @@ class CudaDriver(Driver):
         self._rtc("nvrtcGetProgramLog", program, log)
         return log.decode(errors="replace").rstrip("\0 ")
 
+    def _block_sizes(self, program: Handle) -> str:
+        """Gives a line for each kernel's launch bound, which only the PTX states."""
+        ptx = bytes(self._rtc("nvrtcGetPTXSize", program))
+        self._rtc("nvrtcGetPTX", program, ptx)
+        bounds = re.findall(r"\.entry (\w+)\([^{]*\.maxntid (\d+)", ptx.decode())
+        return "".join(f"\n{threads} threads in {kernel}." for kernel, threads in bounds)
+
     def resources(self, log: str) -> list[Resources]:
         def number(label: str, text: str) -> int:
             match = re.search(rf"(\d+) {label}", text)
             return int(match[1]) if match else 0
 
-        labels = "registers", "bytes spill stores", "bytes smem"
-        return [
-            Resources(text.partition("'")[0], *(number(label, text) for label in labels))
-            for text in log.split("Compiling entry function '")[1:]
-        ]
+        found = []
+        entries = re.split(r"Compiling entry function '(\w+)' for 'sm_(\d+)", log)[1:]
+        for kernel, capability, text in zip(
+            entries[::3], entries[1::3], entries[2::3], strict=True
+        ):
+            registers, shared = number("registers", text), number("bytes smem", text)
+            warps = occupancy(
+                int(capability), number(rf"threads in {kernel}\.", log), registers, shared
+            )
+            found.append(
+                Resources(kernel, registers, number("bytes spill stores", text), shared, warps)
+            )
+        return found
 
     def open(self, device: Device) -> None:
         handle = self._call("cuDeviceGet", device.index)

@@ -55,6 +55,8 @@ class Resources:
     registers: int
     spilled_bytes: int
     shared_bytes: int
+    # The waves that fit on one SIMD at once.
+    occupancy: int | None
 
 
 class Launch:

@@ -184,6 +184,7 @@ class RocmDriver(Driver):
                 number("VGPRs", text) + number("AGPRs", text),
                 number("ScratchSize", text),
                 number("LDS Size", text),
+                number("Occupancy", text) or None,
             )
             for text in log.split("Function Name: ")[1:]
         ]
