@@ -27,6 +27,8 @@ def _plan(chosen: dict[str, Any]) -> "BenchPlan":
     from dtypesweep.measure.workload import WorkloadRequest
 
     op, dtypes = chosen["op"], select_dtypes(chosen["dtypes"])
+    if op != "scan":
+        options.refuse("without --op scan", "heads", "groups")
     if op == "model":
         options.refuse("to a model: use --op, or --batch and --seq-len", "shape", "tokens")
         request = WorkloadRequest(
@@ -37,7 +39,10 @@ def _plan(chosen: dict[str, Any]) -> "BenchPlan":
     check_seed(seed := chosen["seed"] or 0)
     if op == "scan":
         options.refuse("to --op scan", "dtypes", "scale", "fit", "tokens", "kernels")
-        return scan_plan(tuple(_counts("--shape", chosen["shape"] or "1x2048x5120")), seed)
+        if chosen["heads"] is None:
+            options.refuse("without --heads", "groups")
+        shape = tuple(_counts("--shape", chosen["shape"] or "1x2048x5120"))
+        return scan_plan(shape, chosen["heads"], chosen["groups"], seed)
     shape = tuple(_counts("--shape", chosen["shape"] or "16384x4096"))
     tokens = list(dict.fromkeys(_counts("--tokens", chosen["tokens"])))
     scale = parse_scale("group:128" if chosen["scale"] is None else chosen["scale"])
@@ -55,7 +60,21 @@ def _plan(chosen: dict[str, Any]) -> "BenchPlan":
 @click.option(
     "--shape",
     metavar="SIZES",
-    help="linear: OUTPUTSxINPUTS (16384x4096). scan: BATCHxLENGTHxCHANNELS[xSTATES] (1x2048x5120).",
+    help="linear: OUTPUTSxINPUTS (16384x4096). scan: BATCHxLENGTHxCHANNELS[xSTATES] (1x2048x5120), "
+    "where a LENGTH of 1 is a decoding step.",
+)
+@click.option(
+    "--heads",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Times Mamba-2's scan, with 128 states unless --shape has them.",
+)
+@click.option(
+    "--groups",
+    type=click.IntRange(1),
+    default=1,
+    metavar="N",
+    help="Of --heads, which share B and C.  [default: 1]",
 )
 @click.option("--tokens", default="1", metavar="N[,N...]", help="For --op linear.  [default: 1]")
 @click.option(

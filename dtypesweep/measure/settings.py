@@ -25,5 +25,7 @@ class Settings(TypedDict, total=False):
     weights: str
     op: str
     shape: tuple[int, ...]
+    heads: int
+    groups: int
     iterations: int
     targets: list[str]

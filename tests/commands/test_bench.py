@@ -42,6 +42,34 @@ def test_scan(backend, bench):
     assert (row["status"], row["tokens"], row["repeats"]) == ("pass", 66, 3)
 
 
+@pytest.mark.parametrize("length", [1, 19])
+def test_mamba2s_scan_and_step(backend, bench, length):
+    sizes = "--shape", f"2x{length}x48", "--heads", 6, "--groups", 3
+    report = bench("--op", "scan", *sizes, "--backend", backend).json
+    (row,), settings = report["results"], report["settings"]
+    assert (settings["shape"], settings["heads"], settings["groups"]) == (
+        [2, length, 48, 128],
+        6,
+        3,
+    )
+    floats_a_token, state_floats = 3 * 48 + 6 + 2 * 3 * 128, 48 * 128
+    assert row["bytes_moved"] == 4 * 2 * (length * floats_a_token + 2 * state_floats)
+    assert (row["status"], row["tokens"]) == ("pass", 2 * length)
+
+
+def test_a_step_that_forgets_its_state_is_not_timed(bench, monkeypatch):
+    scan = CpuBackend.scan
+
+    def forgetful(self, operands, out):
+        operands.state.fill(0)
+        scan(self, operands, out)
+
+    monkeypatch.setattr(CpuBackend, "scan", forgetful)
+    run = bench("--op", "scan", "--shape", "1x1x48", "--heads", 6, "--backend", "cpu")
+    (row,) = run.json["results"]
+    assert (run.code, row["status"], row["seconds"]) == (1, "fail", None)
+
+
 def test_a_wrong_result_is_not_timed(bench, monkeypatch):
     monkeypatch.setattr(CpuBackend, "linear", lambda self, x, matrix, out, *_: out.fill(1))
     run = bench("--op", "linear", "--shape", "8x32", "--dtype", "int4", "--backend", "cpu")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dtypesweep.backends.base import Backend
+from dtypesweep.backends.operators import ScanSizes
 from dtypesweep.backends.select import BackendRequest
 from dtypesweep.backends.shapes import EncodeShape, LinearShape, Shape
 from dtypesweep.commands.bench.timed_runs import TimedRun, linear_runs, model_runs, scan_run
@@ -135,18 +136,38 @@ def linear_plan(
     )
 
 
-def scan_plan(shape: tuple[int, ...], seed: int) -> BenchPlan:
-    shape = (*shape, 16) if len(shape) == 3 else shape
+def scan_plan(shape: tuple[int, ...], heads: int | None, groups: int, seed: int) -> BenchPlan:
+    """With `heads`, the scan is Mamba-2's."""
+    shape = (*shape, 128 if heads else 16) if len(shape) == 3 else shape
     if len(shape) != 4 or shape[3] > _MOST_STATES:
         limit = f"with states up to {_MOST_STATES}"
         raise InputError(f"--shape for scan is BATCHxLENGTHxCHANNELS[xSTATES], {limit}")
-    _within_limit("--shape", shape[0], shape[2], max(shape[1], shape[3]))
+    sequences, length, channels, states = shape
+    _within_limit("--shape", sequences, channels, max(length, states))
+    source = "scan " + "x".join(map(str, shape))
+    settings: Settings = {"op": "scan", "shape": shape, "seed": seed}
+    if heads:
+        if channels % heads:
+            raise InputError(f"--heads {heads} does not divide the {channels} channels")
+        if heads % groups:
+            raise InputError(f"--groups {groups} does not divide the {heads} heads")
+        _within_limit("--groups × --shape", groups, sequences, length, states)
+        source += f" heads={heads} groups={groups}"
+        settings |= {"heads": heads, "groups": groups}
+    sizes = ScanSizes(
+        sequences=sequences,
+        length=length,
+        channels=channels,
+        heads=heads or channels,
+        groups=groups,
+        states=states,
+    )
     return BenchPlan(
-        "scan " + "x".join(map(str, shape)),
-        {"op": "scan", "shape": shape, "seed": seed},
+        source,
+        settings,
         [find_dtype("float32")],
         lambda dtype: [],
-        lambda backend, dtype: [scan_run(backend, shape, seed)],
+        lambda backend, dtype: [scan_run(backend, sizes, heads is not None, seed)],
     )
 
 

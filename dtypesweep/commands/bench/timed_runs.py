@@ -9,7 +9,7 @@ import numpy as np
 
 from dtypesweep.arrays import Array
 from dtypesweep.backends.base import Backend, Recording
-from dtypesweep.backends.operators import Scan, Tensor
+from dtypesweep.backends.operators import Scan, ScanSizes, Tensor
 from dtypesweep.formats.codec import MatrixSource
 from dtypesweep.formats.storage import Storage
 from dtypesweep.formats.stored_matrix import StoredMatrix
@@ -76,30 +76,43 @@ def linear_runs(
     return map(run, token_counts)
 
 
-def scan_run(backend: Backend, shape: tuple[int, ...], seed: int) -> TimedRun:
-    """Times Mamba's scan with everything fused: bias, softplus, skip term and gate."""
-    sequences, length, channels, states = shape
-    tokens = sequences * length
-    u, delta, gate = (_normal(seed, name, tokens, channels) for name in ("u", "delta", "gate"))
-    b, c = (_normal(seed, name, tokens, states) for name in "bc")
-    a_log = np.log(np.arange(1, states + 1, dtype=np.float32))[None].repeat(channels, axis=0)
-    state = np.zeros((sequences * channels, states), np.float32)
-    skip, bias = np.ones((1, channels), np.float32), _normal(seed, "bias", 1, channels) - 4
-    operands, size = (
-        Scan(u, delta, a_log, b, c, state, skip, bias, gate),
-        4 * u.nbytes + 2 * b.nbytes,
+def _scan_operands(size: ScanSizes, mamba2: bool, seed: int) -> Scan[Array]:
+    tokens = size.sequences * size.length
+    u, gate = (_normal(seed, name, tokens, size.channels) for name in ("u", "gate"))
+    b, c = (_normal(seed, name, tokens, size.groups * size.states) for name in "bc")
+    delta, bias = (
+        _normal(seed, "delta", tokens, size.heads),
+        _normal(seed, "bias", 1, size.heads) - 4,
     )
+    # The rates that each model starts its training with.
+    rates = (
+        np.linspace(1, 16, size.heads)[:, None]
+        if mamba2
+        else np.tile(np.arange(1, size.states + 1), (size.heads, 1))
+    )
+    state = _normal(seed, "state", size.sequences * size.channels, size.states)
+    skip = np.ones((1, size.heads), np.float32)
+    return Scan(u, delta, np.log(rates, dtype=np.float32), b, c, state, skip, bias, gate)
+
+
+def scan_run(backend: Backend, size: ScanSizes, mamba2: bool, seed: int) -> TimedRun:
+    """Times a scan with everything fused: bias, softplus, skip term and gate."""
+    scan, tokens = _scan_operands(size, mamba2, seed), size.sequences * size.length
+    # The gate and the output are as large as u, and the state is both read and written.
+    moved = 3 * scan.u.nbytes + scan.delta.nbytes + 2 * (scan.b.nbytes + scan.state.nbytes)
     runs: list[tuple[Scan[Tensor], Tensor]] = [
-        (operands.map(backend.upload), backend.empty(tokens, channels))
-        for _ in range(_copies(backend, size))
+        (scan.map(backend.upload), backend.empty(tokens, size.channels))
+        for _ in range(_copies(backend, moved))
     ]
-    verifier = Verifier(backend)
+    verifier, first_state = Verifier(backend), backend.upload(scan.state)
     last, out = runs[-1]
     verifier.operators.scan(last, out)
     recording = verifier.record(
-        lambda: [backend.scan(*run) for run in runs], out, lambda: backend.zero(last.state)
+        lambda: [backend.scan(*run) for run in runs],
+        out,
+        lambda: backend.copy(first_state, last.state),
     )
-    return TimedRun("scan", tokens, recording, verifier.verdict, size, runs_recorded=len(runs))
+    return TimedRun("scan", tokens, recording, verifier.verdict, moved, runs_recorded=len(runs))
 
 
 class _Stream:
