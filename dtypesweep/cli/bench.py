@@ -73,8 +73,9 @@ def _plan(chosen: dict[str, Any]) -> "BenchPlan":
     "--groups",
     type=click.IntRange(1),
     default=1,
+    show_default=True,
     metavar="N",
-    help="Of --heads, which share B and C.  [default: 1]",
+    help="Groups of heads, each with its own B and C.",
 )
 @click.option("--tokens", default="1", metavar="N[,N...]", help="For --op linear.  [default: 1]")
 @click.option(

@@ -129,19 +129,6 @@ struct Bfloat16 : Plain<16> {
   static DEVICE Neighbours neighbours(float value) { return among_floats(value, 7, -126); }
 };
 
-#if CONVERTS_QUICKLY
-typedef short ShortPair __attribute__((ext_vector_type(2)));
-typedef _Float16 HalfPair __attribute__((ext_vector_type(2)));
-
-// The steps of Minifloat::level in float16, for the codes at the top of each half of a word.
-// Times 144, the largest level of 448 still fits, and the top code's 480 overflows.
-DEVICE HalfPair e4m3_pair(u32 word) {
-  const ShortPair fields = __builtin_bit_cast(ShortPair, word) >> 1 & (short)0xbf80;
-  const HalfPair value = __builtin_bit_cast(HalfPair, fields) * (_Float16)256;
-  return __builtin_elementwise_fma(value * (_Float16)144, HalfPair(0), value);
-}
-#endif
-
 enum Specials { FINITE, IEEE, NAN_AT_TOP, NAN_FOR_NEGATIVE_ZERO };
 
 template <int EXPONENT, int MANTISSA, int BIAS, Specials SPECIALS>

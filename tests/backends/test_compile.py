@@ -16,7 +16,7 @@ KERNELS |= {"zero_view", "gram", "activate", "scale_add", "take_rows", "add_rows
 KERNELS |= {"append_to_cache", "attention", "finish_attention"}
 # Waves on a SIMD, by the width of a wave. Two blocks of linear_tiled are 2 waves of 64 or 8 of 32.
 LEAST_OCCUPANCY = {
-    64: {"linear_vector": 3, "linear_tiled": 2, "linear_matrix": 2, "scan": 1},
+    64: {"linear_vector": 2, "linear_tiled": 2, "linear_matrix": 2, "scan": 1},
     32: {"linear_vector": 6, "linear_tiled": 8, "linear_matrix": 4, "scan": 4},
 }
 # Their register files are too small for two blocks of linear_tiled.

@@ -2,6 +2,7 @@
 
 import pytest
 
+from dtypesweep.backends.gpu.source import KERNEL_FOLDER
 from tests.helpers import python
 from tests.hipsim.launcher import environment
 
@@ -119,7 +120,7 @@ MUTANTS = {
     ),
     "only a thread's last scale hashed": (
         "encode",
-        "encode.hip",
+        "digest.hip",
         "scales +=",
         "scales =",
         ": hashes",
@@ -132,7 +133,16 @@ IN_EVERY_RUN = 6
 
 def pytest_generate_tests(metafunc):
     count = None if metafunc.config.getoption("everything") else IN_EVERY_RUN
-    metafunc.parametrize("name", list(MUTANTS)[:count])
+    if "name" in metafunc.fixturenames:
+        metafunc.parametrize("name", list(MUTANTS)[:count])
+
+
+def test_every_bug_still_has_its_place_in_a_kernel():
+    places = {
+        name: next(KERNEL_FOLDER.rglob(file)).read_text().count(right)
+        for name, (_, file, right, *_) in MUTANTS.items()
+    }
+    assert places == dict.fromkeys(MUTANTS, 1)
 
 
 def test_a_planted_bug_is_noticed(name):

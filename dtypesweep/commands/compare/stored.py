@@ -64,7 +64,8 @@ def require_same_settings(a: StoredReport, b: StoredReport) -> None:
     first, second = a.content["settings"], b.content["settings"]
     for name in dict.fromkeys(["model", *first, *second]):
         if name not in _SETTINGS_WITHOUT_EFFECT and first.get(name) != second.get(name):
+            values = (repr(side[name]) if name in side else "unset" for side in (first, second))
             raise InputError(
-                f"the reports differ in the setting {name!r} ({first.get(name)!r} against "
-                f"{second.get(name)!r}), which changes the result"
+                f"the reports differ in the setting {name!r} ({' against '.join(values)}), "
+                "which changes the result"
             )

@@ -6,7 +6,8 @@
 //     |<-------- quarter 0 -------->|<-------- quarter 1 -------->|<-------- quarter 2 ...
 //     | step 0 |   1  |   2  |   3  | step 0 |   1  |   2  |   3  | step 4 |   5  ...
 //
-// The next step's loads are in flight while a step is summed.
+// The next step's loads are in flight while a step is summed. Only a scale that must be decoded,
+// as a block format's must, is waited for at once.
 
 #include "common/portable.h"
 #include "formats/packed.h"
@@ -58,7 +59,7 @@ struct Fetched {
     if (step % (SEGMENT / STRIP) == 0) affine = cursor.affine(column);
   }
 
-  // A place outside is read from the edge, since a load under a branch is waited for by itself.
+  // A place outside is read from the edge, so that no branch parts the loads.
   DEVICE void fetch_inputs(View x, int first_token, int tokens, int columns, u32 step) {
     const int column = strip_column(step, threadIdx.x / SIDE) + threadIdx.x % STRIP;
     is_padding = column >= columns;
