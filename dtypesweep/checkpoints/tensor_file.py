@@ -22,7 +22,7 @@ from dtypesweep.files import reading
 
 def element_type(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
-        importlib.import_module("ml_dtypes")  # teaches NumPy the name, and is slow to import
+        importlib.import_module("ml_dtypes")  # teaches NumPy the name
     return np.dtype(name)
 
 

@@ -74,7 +74,7 @@ def _levels(name: str, packed: Array, count: int) -> Array | None:
     if _NUMPY_FLOAT.fullmatch(name):
         return packed.view(name).real
     if _ML_DTYPES_FLOAT.fullmatch(name):
-        library = importlib.import_module("ml_dtypes")  # only now, as it takes most of a second
+        library = importlib.import_module("ml_dtypes")  # only now, as some releases import slowly
         element = getattr(library, name)
         codes: Array = _codes(packed, library.finfo(element).bits, count).view(element)
         return codes
