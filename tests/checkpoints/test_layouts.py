@@ -9,15 +9,7 @@ from safetensors.numpy import load_file, save_file
 from dtypesweep import InputError, sweep
 from dtypesweep.checkpoints.load import load_master
 from dtypesweep.spec.blocks import Mamba2
-from tests.helpers import (
-    CHECKPOINTS,
-    DATA,
-    MAMBA,
-    QUICK,
-    copy_checkpoint,
-    edit_json,
-    edit_tensors,
-)
+from tests.helpers import CHECKPOINTS, DATA, MAMBA, QUICK, copy_checkpoint, edit_json, edit_tensors
 
 CASES = sorted((DATA / "inputs").iterdir())
 

@@ -7,11 +7,7 @@ import numpy as np
 from numpy.random import Generator
 
 from dtypesweep.arrays import Array
-from dtypesweep.backends.operators import (
-    ALL,
-    Attend,
-    Tensor,
-)
+from dtypesweep.backends.operators import ALL, Attend, Tensor
 from dtypesweep.backends.shapes import AttentionShape, Shape
 from dtypesweep.parallel import spans
 from dtypesweep.reference import operators as reference

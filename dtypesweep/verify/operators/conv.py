@@ -6,10 +6,7 @@ import numpy as np
 from numpy.random import Generator
 
 from dtypesweep.arrays import Array
-from dtypesweep.backends.operators import (
-    ALL,
-    Tensor,
-)
+from dtypesweep.backends.operators import ALL, Tensor
 from dtypesweep.backends.shapes import ConvShape
 from dtypesweep.verify.case import (
     EXTREME,

@@ -6,9 +6,7 @@ import numpy as np
 from numpy.random import Generator
 
 from dtypesweep.arrays import Array
-from dtypesweep.backends.operators import (
-    Tensor,
-)
+from dtypesweep.backends.operators import Tensor
 from dtypesweep.backends.shapes import Shape
 from dtypesweep.reference import operators as reference
 from dtypesweep.verify.case import (

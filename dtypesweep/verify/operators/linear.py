@@ -4,15 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dtypesweep.backends.operators import (
-    Matrix,
-    Tensor,
-)
+from dtypesweep.backends.operators import Matrix, Tensor
 from dtypesweep.parallel import row_blocks, spans
 from dtypesweep.reference import operators as reference
-from dtypesweep.verify.case import (
-    Output,
-)
+from dtypesweep.verify.case import Output
 from dtypesweep.verify.expected import reference_rows
 from dtypesweep.verify.sampler import ROW_SAMPLE, Sampler
 

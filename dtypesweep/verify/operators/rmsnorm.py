@@ -5,9 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.random import Generator
 
-from dtypesweep.backends.operators import (
-    Tensor,
-)
+from dtypesweep.backends.operators import Tensor
 from dtypesweep.reference import operators as reference
 from dtypesweep.verify.case import (
     PAST_A_GRID_SIDE,

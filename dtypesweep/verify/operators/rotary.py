@@ -6,10 +6,7 @@ from dataclasses import astuple, replace
 import numpy as np
 from numpy.random import Generator
 
-from dtypesweep.backends.operators import (
-    Rotary,
-    Tensor,
-)
+from dtypesweep.backends.operators import Rotary, Tensor
 from dtypesweep.reference import operators as reference
 from dtypesweep.verify.case import (
     Arrays,

@@ -11,12 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from dtypesweep.arrays import Array
-from dtypesweep.backends.operators import (
-    Scan,
-    ScanSizes,
-    StateRounding,
-    Tensor,
-)
+from dtypesweep.backends.operators import Scan, ScanSizes, StateRounding, Tensor
 from dtypesweep.backends.shapes import RoundedScanShape, Shape
 from dtypesweep.formats.elements import NARROW_BITS
 from dtypesweep.formats.registry import DType
@@ -26,15 +21,7 @@ from dtypesweep.reference import operators as reference
 from dtypesweep.reference import state
 from dtypesweep.reference.decoders import all_levels
 from dtypesweep.reference.operators import SCAN_TOLERANCE
-from dtypesweep.verify.case import (
-    Arrays,
-    Case,
-    GuardedMemory,
-    Op,
-    Output,
-    cases_of,
-    verified,
-)
+from dtypesweep.verify.case import Arrays, Case, GuardedMemory, Op, Output, cases_of, verified
 from dtypesweep.verify.expected import scan_reference
 from dtypesweep.verify.operators.scan import SIZES, make, scan_of
 from dtypesweep.verify.sampler import Sampler
@@ -130,6 +117,7 @@ def verify(
 
 def _arguments(memory: GuardedMemory, case: Case, arrays: Arrays) -> tuple[object, ...]:
     scan = scan_of(case, arrays)
+    # By the reference, so that a damaged dump's shapes never reach a device.
     shape = scan_reference(scan)[0].shape
     key = (
         0xFEDCBA9876543210

@@ -7,12 +7,7 @@ import numpy as np
 from numpy.random import Generator
 
 from dtypesweep.arrays import Array
-from dtypesweep.backends.operators import (
-    ALL,
-    Scan,
-    ScanSizes,
-    Tensor,
-)
+from dtypesweep.backends.operators import ALL, Scan, ScanSizes, Tensor
 from dtypesweep.backends.shapes import ScanShape, Shape
 from dtypesweep.reference import operators as reference
 from dtypesweep.reference.operators import DECAY_ROUNDING, SCAN_TOLERANCE

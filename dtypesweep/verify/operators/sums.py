@@ -3,19 +3,9 @@
 import numpy as np
 from numpy.random import Generator
 
-from dtypesweep.backends.operators import (
-    PROBES,
-)
+from dtypesweep.backends.operators import PROBES
 from dtypesweep.reference import operators as reference
-from dtypesweep.verify.case import (
-    Arrays,
-    Case,
-    GuardedMemory,
-    Op,
-    Output,
-    cases_of,
-    normal,
-)
+from dtypesweep.verify.case import Arrays, Case, GuardedMemory, Op, Output, cases_of, normal
 
 
 def _make_score(case: Case, random: Generator) -> Arrays:
