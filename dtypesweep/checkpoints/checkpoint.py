@@ -74,8 +74,7 @@ def _tie_head(
     equal: Callable[[FloatTensor, FloatTensor], bool],
 ) -> None:
     """Leaves a head only where it is not the embedding."""
-    names = config.model_type.names
-    embedding = f"{names.root}.{names.embedding}.weight"
+    embedding = config.model_type.names.embedding_weight
     untied = {key: value for key, value in config.stated("tied").items() if not value}
     if untied and HEAD not in model:
         raise InputError(

@@ -62,7 +62,7 @@ def _layer(model_type: ModelType, held: Held, config: Config) -> Layer:
 def infer_architecture(shapes: Shapes, config: Config, source: str) -> Architecture:
     names, held = config.model_type.names, Held(shapes, source)
     layers, depth = held.within(f"{names.root}.layers"), len({*map(layer_of, shapes)} - {None})
-    vocabulary, width = held.shape(f"{names.root}.{names.embedding}.weight", 2)
+    vocabulary, width = held.shape(names.embedding_weight, 2)
     epsilon = config.value("epsilon", small_number, config.model_type.epsilon)
     if family := config.hybrid:
         found = [_layer(config.model_type, layers.within(str(i)), config) for i in range(depth)]

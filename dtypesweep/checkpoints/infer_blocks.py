@@ -49,6 +49,11 @@ class Held:
         return tuple(name for name in matrices if f"{name}.bias" in self)
 
 
+def _quoted(config: Config, *settings: str) -> str:
+    """Gives what the config states for these settings, for a message."""
+    return as_written({k: v for name in settings for k, v in config.stated(name).items()})
+
+
 def _groups(config: Config, heads: int, all_states: int) -> int:
     """The tensors show only groups × states, and that the groups share the heads evenly."""
     divisor = math.gcd(heads, all_states)
@@ -56,7 +61,7 @@ def _groups(config: Config, heads: int, all_states: int) -> int:
     groups, states = (config.value(name, positive_integer, 0) for name in ("groups", "states"))
     fitting = [n for n in possible if groups in (0, n) and states in (0, all_states // n)]
     if not fitting:
-        stated = as_written(config.stated("groups") | config.stated("states"))
+        stated = _quoted(config, "groups", "states")
         raise config.error(
             f"{stated} cannot fit the tensors, which have {heads} heads "
             f"and groups × states = {all_states}"
@@ -84,7 +89,7 @@ def _mamba(kind: Mamba, held: Held, config: Config) -> Mamba:
     inner, taps, conv_bias, biased = _recurrent(held, config)
     states, rank = held.shape("A_log", 2)[1], held.shape("dt_proj.weight", 2)[1]
     if config.value("delta_limit", rising_pair, _NO_LIMIT) != _NO_LIMIT:
-        config.warn(f"{as_written(config.stated('delta_limit'))} applies only to Mamba-2")
+        config.warn(f"{_quoted(config, 'delta_limit')} applies only to Mamba-2")
     return Mamba(inner, states, taps, conv_bias, biased, rank, kind.selection_norm)
 
 
@@ -129,7 +134,7 @@ def _attention(held: Held, config: Config) -> Attention:
     width = width or max(queries // heads, 1)
     found = queries // width, keys // width
     if queries % keys or keys % width or (heads or found[0], kv_heads or found[1]) != found:
-        stated = as_written({k: v for name in settings for k, v in config.stated(name).items()})
+        stated = _quoted(config, *settings)
         raise config.error(f"{stated} cannot fit q_proj's {queries} rows and k_proj's {keys}")
     scale = config.own("attention_multiplier", positive_number, width**-0.5)
     scale *= config.factor("key_multiplier")
@@ -160,8 +165,7 @@ def _experts(kind: Experts, held: Held, config: Config) -> Experts:
     size, uneven = divmod(count, routing.groups)
     too_many = routing.kept_groups > routing.groups or routing.chosen > routing.kept_groups * size
     if uneven or too_many or (size < 2 and routing.groups > 1):
-        keys = "num_experts_per_tok", "n_group", "topk_group"
-        stated = as_written({k: v for name in keys for k, v in config.stated(name).items()})
+        stated = _quoted(config, "num_experts_per_tok", "n_group", "topk_group")
         raise config.error(f"{stated} cannot fit the router's {count} experts")
     latent = "fc1_latent_proj.weight"
     return replace(

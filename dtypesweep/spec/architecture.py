@@ -50,6 +50,10 @@ class Names:
     embedding: str = "embeddings"
     final_norm: str = "norm_f"
 
+    @property
+    def embedding_weight(self) -> str:
+        return f"{self.root}.{self.embedding}.weight"
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -73,7 +77,7 @@ class Architecture:
 
     @property
     def embedding(self) -> str:
-        return f"{self.names.root}.{self.names.embedding}.weight"
+        return self.names.embedding_weight
 
     @property
     def final_norm(self) -> str:
