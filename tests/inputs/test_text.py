@@ -44,7 +44,7 @@ def test_standard_input_is_identified_by_content():
         (b" \n", "empty"),
         (b"caf\xe9 x", "UTF-8"),
         (b"abcde\0f", "binary"),
-        (gzip.compress(b"Once upon a time"), "gzip: unpack it"),
+        (gzip.compress(b"Once upon a time", mtime=0), "gzip: unpack it"),
         (b"PAR1\x15\x04", "Parquet file: export"),
     ],
 )
