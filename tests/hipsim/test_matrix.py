@@ -29,6 +29,10 @@ typedef float Output __attribute__((ext_vector_type(kOutputs)));
 }}
 """
 
+FLOAT16_SOURCE = (
+    SOURCE.replace("bf16_1k", "f16").replace("bf16", "f16").replace("short", "_Float16")
+)
+
 # For each target: lanes, then the (lane, element) that holds A[i][k] or B[k][i], and D[i][j].
 CDNA = 64, lambda i, k: (16 * (k // 4) + i, k % 4), lambda i, j: (16 * (i // 4) + j, i % 4)
 RDNA3 = 32, lambda i, k: (i, k), lambda i, j: (16 * (i % 2) + j, i // 2)
@@ -59,9 +63,9 @@ def operands(arch):
     )
 
 
-def multiply(arch, a, b, result, idle_lanes=0):
+def multiply(arch, a, b, result, idle_lanes=0, source=SOURCE):
     threads = 2 * LAYOUTS[arch][0]
-    function, active = load(SOURCE, arch, "multiply"), ctypes.c_int(threads - idle_lanes)
+    function, active = load(source, arch, "multiply"), ctypes.c_int(threads - idle_lanes)
     return launch(function, 1, threads, upload(a), upload(b), result, active)
 
 
@@ -71,6 +75,19 @@ def test_product(arch):
     result = upload(c)
     ok(multiply(arch, a, b, result))
     np.testing.assert_array_equal(download(result, c.shape), expected)
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1100", "gfx1201"])
+def test_float16_keeps_its_subnormals_and_its_largest(arch):
+    wave_size, inputs, outputs = LAYOUTS[arch]
+    a = np.random.default_rng(0).integers(0, 0x7C00, (2, 16, 16), np.uint16)
+    a[:, 0, :4] = 1, 0x83FF, 0x0400, 0xFBFF
+    b = np.tile(np.roll(np.eye(16, dtype=np.float16), 3, axis=1) * -2, (2, 1, 1))
+    expected = fragments(a.view(np.float16).astype("f4") @ b.astype("f4"), outputs, wave_size)
+    result = upload(np.zeros_like(expected))
+    left, right = (fragments(each, inputs, wave_size) for each in (a, b.transpose(0, 2, 1)))
+    ok(multiply(arch, left, right, result, source=FLOAT16_SOURCE))
+    np.testing.assert_array_equal(download(result, expected.shape), expected)
 
 
 @pytest.mark.parametrize("arch", LAYOUTS)

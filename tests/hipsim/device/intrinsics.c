@@ -44,31 +44,46 @@ uint32_t amdgcn_ds_bpermute(uint32_t byte_address, uint32_t value) {
   return self->value;
 }
 
-typedef uint16_t Bf16x4 __attribute__((vector_size(8)));
-typedef uint16_t Bf16x8 __attribute__((vector_size(16)));
-typedef uint16_t Bf16x16 __attribute__((vector_size(32)));
+typedef uint16_t Bitsx4 __attribute__((vector_size(8)));
+typedef uint16_t Bitsx8 __attribute__((vector_size(16)));
+typedef uint16_t Bitsx16 __attribute__((vector_size(32)));
 typedef float Floatx4 __attribute__((vector_size(16)));
 typedef float Floatx8 __attribute__((vector_size(32)));
 
-#define MULTIPLY_ACCUMULATE(wait) \
-  Thread* self = SELF;            \
-  memcpy(self->a, &a, sizeof a);  \
-  memcpy(self->b, &b, sizeof b);  \
-  memcpy(self->c, &c, sizeof c);  \
-  hipsim_wait(wait);              \
-  memcpy(&c, self->c, sizeof c);  \
+enum { BFLOAT16, FLOAT16 };
+
+#define MULTIPLY_ACCUMULATE(type, wait)  \
+  Thread* self = SELF;                   \
+  memcpy(self->a, &a, sizeof a);         \
+  memcpy(self->b, &b, sizeof b);         \
+  memcpy(self->c, &c, sizeof c);         \
+  self->holds_float16 = type == FLOAT16; \
+  hipsim_wait(wait);                     \
+  memcpy(&c, self->c, sizeof c);         \
   return c
 
 // C passes an 8-byte vector as a double, in the register in which the IR's caller puts it.
-Floatx4 amdgcn_mfma_f32_16x16x16bf16_1k(Bf16x4 a, Bf16x4 b, Floatx4 c, int cbsz, int abid,
+Floatx4 amdgcn_mfma_f32_16x16x16bf16_1k(Bitsx4 a, Bitsx4 b, Floatx4 c, int cbsz, int abid,
                                         int blgp) {
-  MULTIPLY_ACCUMULATE(cbsz || abid || blgp ? WAIT_MFMA_WITH_MODIFIERS : WAIT_MFMA);
+  MULTIPLY_ACCUMULATE(BFLOAT16, cbsz || abid || blgp ? WAIT_MFMA_WITH_MODIFIERS : WAIT_MFMA);
 }
 
-Floatx8 amdgcn_wmma_f32_16x16x16_bf16_v8f32_v16i16(Bf16x16 a, Bf16x16 b, Floatx8 c) {
-  MULTIPLY_ACCUMULATE(WAIT_WMMA_GFX11);
+Floatx4 amdgcn_mfma_f32_16x16x16f16(Bitsx4 a, Bitsx4 b, Floatx4 c, int cbsz, int abid, int blgp) {
+  MULTIPLY_ACCUMULATE(FLOAT16, cbsz || abid || blgp ? WAIT_MFMA_WITH_MODIFIERS : WAIT_MFMA);
 }
 
-Floatx8 amdgcn_wmma_f32_16x16x16_bf16_v8f32_v8i16(Bf16x8 a, Bf16x8 b, Floatx8 c) {
-  MULTIPLY_ACCUMULATE(WAIT_WMMA_GFX12);
+Floatx8 amdgcn_wmma_f32_16x16x16_bf16_v8f32_v16i16(Bitsx16 a, Bitsx16 b, Floatx8 c) {
+  MULTIPLY_ACCUMULATE(BFLOAT16, WAIT_WMMA_GFX11);
+}
+
+Floatx8 amdgcn_wmma_f32_16x16x16_f16_v8f32_v16f16(Bitsx16 a, Bitsx16 b, Floatx8 c) {
+  MULTIPLY_ACCUMULATE(FLOAT16, WAIT_WMMA_GFX11);
+}
+
+Floatx8 amdgcn_wmma_f32_16x16x16_bf16_v8f32_v8i16(Bitsx8 a, Bitsx8 b, Floatx8 c) {
+  MULTIPLY_ACCUMULATE(BFLOAT16, WAIT_WMMA_GFX12);
+}
+
+Floatx8 amdgcn_wmma_f32_16x16x16_f16_v8f32_v8f16(Bitsx8 a, Bitsx8 b, Floatx8 c) {
+  MULTIPLY_ACCUMULATE(FLOAT16, WAIT_WMMA_GFX12);
 }

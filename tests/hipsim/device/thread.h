@@ -30,6 +30,7 @@ typedef struct {
   uint32_t source_lane, value;
   // This lane's fragments of a matrix instruction. D replaces C.
   uint16_t a[16], b[16];
+  int holds_float16;
   float c[8];
 } Thread;
 

@@ -1,4 +1,4 @@
-// The 16 x 16 x 16 bfloat16 matrix instructions, D = A B + C, computed once for a whole wave.
+// The 16 x 16 x 16 instructions on 16-bit floats, D = A B + C, computed once for a whole wave.
 // docs/simulator.md has the layouts and their sources. In all three, lane % 16 is the row of A that
 // a lane holds, and its column of B, C and D; lane / 16, its group, says which part of them.
 #include <math.h>
@@ -20,7 +20,15 @@ static const Layout kMfma = {4, 4, .output_groups = 4, .group_stride = 4, .eleme
 static const Layout kGfx11 = {1, 16, .output_groups = 2, .group_stride = 1, .element_stride = 2};
 static const Layout kGfx12 = {2, 8, .output_groups = 2, .group_stride = 8, .element_stride = 1};
 
-static float widen(uint16_t bfloat) {
+static float widen_float16(uint16_t bits) {
+  int exponent = bits >> 10 & 31, fraction = bits & 1023;
+  float size = exponent == 31 ? (fraction ? NAN : INFINITY)
+               : exponent     ? (1024 + fraction) * 0x1p-25f * (1 << exponent)
+                              : fraction * 0x1p-24f;
+  return bits >> 15 ? -size : size;
+}
+
+static float widen_bfloat16(uint16_t bfloat) {
   uint32_t bits = (uint32_t)bfloat << 16;
   float value;
   memcpy(&value, &bits, sizeof value);
@@ -43,6 +51,7 @@ static float dot_rounded_down(const float* row, float b[SIDE][SIDE], int column,
 // Inlined for each layout, which makes every index a constant expression.
 static inline __attribute__((always_inline)) void compute(Thread* lanes, Layout layout) {
   float a[SIDE][SIDE], b[SIDE][SIDE];
+  float (*widen)(uint16_t) = lanes->holds_float16 ? widen_float16 : widen_bfloat16;
   for (int lane = 0; lane < layout.input_groups * SIDE; lane++) {
     for (int element = 0; element < layout.inputs; element++) {
       int k = lane / SIDE * layout.inputs + element;
