@@ -91,6 +91,16 @@ class ScanSizes:
 
 
 @dataclass(frozen=True)
+class ConvStep(Generic[T]):
+    """The convolution of one token of each sequence, over a linear's outputs from `first` on."""
+
+    first: int
+    weight: T
+    bias: T | None
+    state: T
+
+
+@dataclass(frozen=True)
 class StateRounding:
     """How a scan's state is rounded after every token. A channel's states share any scale."""
 
@@ -197,6 +207,21 @@ class GenericOperators(ABC, Generic[T, M]):
     def scan(self, scan: Scan[T], out: T) -> None:
         """h ← exp(Δ A) h + Δ B u, then (C · h + skip × u) × silu(gate)."""
 
+    # The next two take one token of each sequence, where a launch costs more than its work, so
+    # that a backend can do both parts at once.
+
+    def linear_and_conv(
+        self, x: T, matrix: M, projected: T, bias: T | None, conv: ConvStep[T], out: T
+    ) -> None:
+        self.linear(x, matrix, projected, bias)
+        inputs = projected[:, conv.first : conv.first + out.shape[1]]
+        self.conv(inputs, conv.weight, conv.bias, conv.state, out, x.shape[0])
+
+    def linear_and_scan(self, x: T, matrix: M, bias: T | None, scan: Scan[T], out: T) -> None:
+        """The linear gives `scan.delta`."""
+        self.linear(x, matrix, scan.delta, bias)
+        self.scan(scan, out)
+
     @abstractmethod
     def rounded_scan(self, scan: Scan[T], rounding: StateRounding, out: T) -> None:
         """Scans, and rounds the state once each token's output has been taken from it."""
@@ -241,6 +266,10 @@ Operators = GenericOperators[Tensor, Matrix]
 
 class OperatorProxy:
     """Stands for a backend's operators. A subclass defines those that it wants a part in."""
+
+    # In parts, so that a subclass sees each of them.
+    linear_and_conv = GenericOperators.linear_and_conv
+    linear_and_scan = GenericOperators.linear_and_scan
 
     def __init__(self, inner: Operators) -> None:
         self._inner = inner

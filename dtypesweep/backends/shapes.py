@@ -23,6 +23,8 @@ class LinearShape:
     columns: int
     # None stands for the backend's own set of kernels.
     kernels: str | None = None
+    # Of the convolution that `linear_and_conv` adds.
+    conv_taps: int = 0
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,14 @@ class ScanShape:
     states: int
     shared_decay: bool
     length: int
+    kernels: str | None = None
+
+
+@dataclass(frozen=True)
+class LinearAndScanShape:
+    storage: Storage
+    columns: int
+    states: int
 
 
 @dataclass(frozen=True)
@@ -58,6 +68,7 @@ Shape = (
     | LinearShape
     | ConvShape
     | ScanShape
+    | LinearAndScanShape
     | RoundedScanShape
     | AttentionShape
     | str

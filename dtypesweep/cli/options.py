@@ -117,7 +117,7 @@ def _place(device_type: Callable[[str], object], metavar: str) -> Decorator:
         click.option(
             "--kernels",
             type=choice(*KERNEL_SETS),
-            help="Linear kernels.  [default: matrix on NVIDIA, portable on AMD]",
+            help="Whether to use matrix cores.  [default: matrix on NVIDIA, portable on AMD]",
         ),
         require_gpu,
     )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, partialmethod
 
 import numpy as np
 
@@ -44,6 +44,10 @@ class Verifier(OperatorProxy):
         for output in verify(self.sample, *arguments, **keywords):
             what = title if output.label == "out" else f"{title} {output.label}"
             self._judge(what + self.where, output.error(), 0 if output.exact else output.tolerance)
+
+    # A proxy would run these in parts, and so leave the backend's own unchecked.
+    linear_and_conv = partialmethod(_verify, "linear_and_conv")
+    linear_and_scan = partialmethod(_verify, "linear_and_scan")
 
     def _judge(self, what: str, error: float, tolerance: float = TOLERANCE) -> None:
         failure = (

@@ -12,12 +12,15 @@ typedef long long i64;
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define UNROLL_BY_4 _Pragma("unroll 4")
 #define NO_UNROLL _Pragma("unroll 1")
 
 template <int COUNT>
 struct alignas(4 * COUNT) Words {
   u32 at[COUNT];
 };
+
+enum LoadOrder { ANY_TIME, BEFORE_NEXT_WAIT };
 
 DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
 DEVICE float float_of(u32 bits) { return __uint_as_float(bits); }

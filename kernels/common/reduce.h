@@ -35,3 +35,12 @@ DEVICE T reduce_block(T value, Combine combine) {
   __syncthreads();
   return value;
 }
+
+// Of numbers that are not negative, and so are ordered as their bits are.
+DEVICE float largest_in_wave(float size) {
+#if __CUDA_ARCH__ >= 800
+  return float_of(__reduce_max_sync(0xffffffff, bits_of(size)));
+#else
+  return reduce_lanes<WAVE>(size, Largest());
+#endif
+}

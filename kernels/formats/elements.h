@@ -2,6 +2,8 @@
 //
 //   level(words, bit)        decodes the code that starts at `bit`; in unrolled loops `bit` is a
 //                            constant, and all that remains is two or three instructions
+//   level_pair(words, bit, zero)  with DECODES_PAIRS: that level and the fourth after it, less
+//                            `zero`, as two float16 and in about as many instructions
 //   scale(low, high)         the stored scale of a group with that range
 //   code(weight, low, high)  encodes, bit for bit as the host does
 //   neighbours(scaled)       the levels on either side, for an element of up to 16 bits
@@ -50,17 +52,44 @@ DEVICE u32 at_top(const u32* words, int bit) {
   return end <= 32 ? words[bit / 32] << (32 - end) : straddling(words, bit + BITS - 32);
 }
 
+// The WIDTH bits that start at `bit`, with leftovers above them.
+template <int WIDTH>
+DEVICE u32 at_bottom(const u32* words, int bit) {
+  return bit % 32 + WIDTH > 32 ? straddling(words, bit) : words[bit / 32] >> bit % 32;
+}
+
+// Two such windows, one in each half of a word. Whole bytes need no shift.
+template <int WIDTH>
+DEVICE u32 side_by_side(const u32* words, int low, int high) {
+  if (low % 8 || high % 8 || (WIDTH > 8 && (low % 32 == 24 || high % 32 == 24))) {
+    return pick_bytes(at_bottom<WIDTH>(words, low), at_bottom<WIDTH>(words, high), 0, 1, 4, 5);
+  }
+  const int first = low % 32 / 8, second = 4 + high % 32 / 8;
+  return pick_bytes(words[low / 32], words[high / 32], first, first + 1, second, (second + 1) % 8);
+}
+
 // `(code ^ flip) - zero` as a float, with no conversion instruction: the code stays where it lies
 // in a window of a few codes, under an exponent that makes its lowest bit worth 1.
 template <int BITS>
 DEVICE float small_integer(const u32* words, int bit, u32 flip, float zero) {
   constexpr int WINDOW = BITS * (BITS <= 5 ? 4 : BITS <= 8 ? 2 : 1);
   const int position = bit % WINDOW, start = bit - position;
-  const u32 window =
-      start % 32 + WINDOW > 32 ? straddling(words, start) : words[start / 32] >> start % 32;
+  const u32 window = at_bottom<WINDOW>(words, start);
   const u32 origin = (127 + 23 - position) << 23, mask = ((1u << BITS) - 1) << position;
   const float shifted = float_of(mask_then_xor(window, mask, origin | flip << position));
   return shifted - (float_of(origin) + zero);
+}
+
+// The same in float16, for two codes at once.
+template <int BITS>
+DEVICE u32 small_integer_pair(const u32* words, int bit, u32 flip, float zero) {
+  constexpr int WINDOW = BITS * (BITS <= 2 ? 4 : BITS <= 5 ? 2 : 1);
+  const int position = bit % WINDOW, start = bit - position;
+  const u32 windows = side_by_side<WINDOW>(words, start, start + 4 * BITS);
+  const u32 origin = (15 + 10 - position) << 10, mask = ((1u << BITS) - 1) << position;
+  const u32 shifted = mask_then_xor(windows, mask * 0x10001, (origin | flip << position) * 0x10001);
+  const float centre = (1024 >> position) + zero;
+  return subtract_halves(shifted, pack_halves(centre, centre));
 }
 
 struct Neighbours {
@@ -79,6 +108,7 @@ struct Element {
   static constexpr int BITS = WIDTH;
   static constexpr bool SCALED = true;
   static constexpr bool OFFSET = false;
+  static constexpr bool DECODES_PAIRS = false;
 
   // Every thread of a block calls this before any decodes.
   static DEVICE void prepare() {}
@@ -111,6 +141,11 @@ typedef Double<64> Float64;
 typedef Double<128> Complex128;
 
 struct Float16 : Plain<16> {
+  static constexpr bool DECODES_PAIRS = true;
+
+  static DEVICE u32 level_pair(const u32* words, int bit, float) {
+    return side_by_side<16>(words, bit, bit + 64);
+  }
   static DEVICE float level(const u32* words, int bit) {
     return half_to_float(words[bit / 32] >> bit % 32);
   }
@@ -261,6 +296,7 @@ struct NormalFloat4 : LookedUp<NormalFloat4> {
 template <int WIDTH, u64 STEPS>
 struct Integer : Element<WIDTH> {
   typedef typename Choose<WIDTH <= NARROW_BITS, float, double>::Type Real;
+  static constexpr bool DECODES_PAIRS = WIDTH <= 8;
   static constexpr u64 MASK = ~0ull >> (64 - WIDTH);
   // STEPS cut to float64's 53 bits, since rounding it up would wrap.
   static constexpr Real LARGEST = WIDTH <= 32 ? STEPS : STEPS - (STEPS >> 53);
@@ -281,6 +317,9 @@ struct Signed : Integer<WIDTH, (1ull << (WIDTH - 1)) - 1> {
     }
     return WIDTH == 32 ? (float)(int)words[bit / 32] : (float)(i64)two_words(words, bit);
   }
+  static DEVICE u32 level_pair(const u32* words, int bit, float) {
+    return small_integer_pair<WIDTH>(words, bit, STEPS + 1, STEPS + 1);
+  }
   static DEVICE float scale(float low, float high) { return (Real)top_of(low, high) / (Real)STEPS; }
   static DEVICE u64 code(float weight, float low, float high) {
     const Real scaled = ratio<Real>(weight, scale(low, high));
@@ -299,6 +338,9 @@ struct Unsigned : Integer<WIDTH, (~0ull >> (64 - WIDTH))> {
     if constexpr (WIDTH <= NARROW_BITS) return small_integer<WIDTH>(words, bit, 0, 0.0f);
     return WIDTH == 32 ? (float)words[bit / 32] : (float)two_words(words, bit);
   }
+  static DEVICE u32 level_pair(const u32* words, int bit, float zero) {
+    return small_integer_pair<WIDTH>(words, bit, 0, zero);
+  }
   static DEVICE float scale(float low, float high) { return ((Real)high - low) / (Real)STEPS; }
   static DEVICE u64 code(float weight, float low, float high) {
     const Real scaled = ratio<Real>((Real)weight - low, (Real)high - low) * (Real)STEPS;
@@ -314,6 +356,13 @@ struct Ternary : Signed<2> {
 };
 
 struct Binary : Element<1> {
+  static constexpr bool DECODES_PAIRS = true;
+
+  static DEVICE u32 level_pair(const u32* words, int bit, float) {
+    const int position = bit % 4, start = bit - position;
+    const u32 signs = side_by_side<4>(words, start, start + 4) << (15 - position);
+    return mask_then_xor(signs, 0x80008000, 0x3c003c00);
+  }
   static DEVICE float level(const u32* words, int bit) {
     return float_of(mask_then_xor(at_top<1>(words, bit), 0x80000000, bits_of(1.0f)));
   }

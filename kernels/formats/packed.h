@@ -56,6 +56,13 @@ struct Run {
     }
     return level(index);
   }
+
+  // Those at `index` and `index + 4` as float16, for an element whose levels it holds exactly.
+  template <typename Element = Format>
+  DEVICE u32 centred_pair(int index, float zero) const {
+    if constexpr (Element::DECODES_PAIRS) return Element::level_pair(words, index * BITS, zero);
+    return pack_halves(centred(index, zero), centred(index + 4, zero));
+  }
 };
 
 DEVICE u32 group_of(u32 column) { return GROUP ? column / (GROUP ? GROUP : 1u) : 0; }
@@ -70,11 +77,12 @@ struct RowCursor {
     return slot[word / LOAD_WORDS * WARP * LOAD_WORDS + word % LOAD_WORDS];
   }
 
-  DEVICE Run run(u32 index) const {
+  DEVICE Run run(u32 index, LoadOrder order = ANY_TIME) const {
     const u32* start = slot + index * (RUN_WORDS * WARP);
     Run run;
     UNROLL for (int first = 0; first < RUN_WORDS; first += LOAD_WORDS) {
-      const Words<LOAD_WORDS> loaded = load_once((const Words<LOAD_WORDS>*)(start + first * WARP));
+      const Words<LOAD_WORDS> loaded =
+          load_once((const Words<LOAD_WORDS>*)(start + first * WARP), order);
       UNROLL for (int i = 0; i < LOAD_WORDS; ++i) run.words[first + i] = loaded.at[i];
     }
     return run;

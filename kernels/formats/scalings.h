@@ -19,6 +19,10 @@ struct Affine {
 
   DEVICE float remainder() const { return fmaf(zero(), scale, offset); }
 
+  DEVICE float scaled_sum(float level_sum, float input_sum) const {
+    return Format::OFFSET ? fmaf(remainder(), input_sum, level_sum * scale) : level_sum * scale;
+  }
+
   DEVICE float add_scaled(float total, float level_sum, float input_sum) const {
     total = fmaf(level_sum, scale, total);
     return Format::OFFSET ? fmaf(remainder(), input_sum, total) : total;

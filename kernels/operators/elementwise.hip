@@ -59,9 +59,13 @@ KERNEL(THREADS, 1) add_rows(View x, View ids, View shares, View out, int rows, i
 // Finishes a linear whose K-tiles were split (linear/split_k.h).
 KERNEL(THREADS, 1) sum_parts(View parts, int count, Epilogue finish, int tokens, int rows) {
   begin_kernel();
-  const i64 token = global_thread() / rows, row = global_thread() % rows;
-  if (token >= tokens) return;
-  float sum = 0.0f;
-  for (i64 part = 0; part < count; ++part) sum += parts(part * tokens + token, row);
-  finish(token, row, sum);
+  // Only products with few outputs are split, so 32 bits will do.
+  const u32 output = global_thread();
+  const Place place = {(int)(output / rows), (int)(output % rows)};
+  if (place.token >= tokens) return;
+  float sum[1] = {};
+  UNROLL_BY_4 for (int part = 0; part < count; ++part) {
+    sum[0] += parts(part * tokens + place.token, place.row);
+  }
+  finish(sum, [=](int) { return place; }, place);
 }

@@ -3,7 +3,7 @@
 #include "common/portable.h"
 #include "common/reduce.h"
 
-constexpr int THREADS = 256;
+constexpr int THREADS = 512;
 // Loads are issued in batches of this many, since one-token steps wait on their latency.
 constexpr int BATCH = 10;
 

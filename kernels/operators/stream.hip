@@ -11,7 +11,7 @@ KERNEL(THREADS, 1) stream(const Words<4>* buffer, u32 unlikely, u32* sink) {
   buffer += (i64)blockIdx.x * THREADS * LOADS + threadIdx.x;
   u32 folded = 0;
   UNROLL for (int i = 0; i < LOADS; ++i) {
-    const Words<4> loaded = load_once(buffer + i * THREADS);
+    const Words<4> loaded = load_once(buffer + i * THREADS, ANY_TIME);
     folded ^= loaded.at[0] ^ loaded.at[1] ^ loaded.at[2] ^ loaded.at[3];
   }
   if (folded == unlikely) *sink = folded;

@@ -13,12 +13,15 @@ TARGETS = "gfx906", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1151", "gfx120
 KERNELS = {"embed", "encode", "fit_groups", "digest", "linear_vector", "linear_tiled", "rmsnorm"}
 KERNELS |= {"conv", "scan", "rotary", "score", "stream", "copy_view", "sum_parts", "apply_gate"}
 KERNELS |= {"zero_view", "gram", "activate", "scale_add", "take_rows", "add_rows", "route"}
-KERNELS |= {"append_to_cache", "attention", "finish_attention"}
+KERNELS |= {"append_to_cache", "attention", "finish_attention", "scan_step", "linear_and_scan"}
+MATRIX_KERNELS = {"linear_matrix", "split_inputs", "scan_chunks", "split_chunks", "chunk_steps"}
 # Waves on a SIMD, by the width of a wave. Two blocks of linear_tiled are 2 waves of 64 or 8 of 32.
 LEAST_OCCUPANCY = {
     64: {"linear_vector": 2, "linear_tiled": 2, "linear_matrix": 2, "scan": 1},
     32: {"linear_vector": 6, "linear_tiled": 8, "linear_matrix": 4, "scan": 4},
 }
+LEAST_OCCUPANCY[64] |= {"linear_single": 3, "scan_chunks": 2, "scan_step": 8}
+LEAST_OCCUPANCY[32] |= {"linear_single": 5, "scan_chunks": 5, "scan_step": 16}
 # Their register files are too small for two blocks of linear_tiled.
 FEW_REGISTERS = "gfx906", "gfx1030"
 
@@ -37,7 +40,9 @@ def test_hiprtc_compiles_every_kernel_without_spills_and_with_the_planned_blocks
     rows = compiled(
         arch, "all,extended,gguf,nvfp4" if request.config.getoption("everything") else usual
     )
-    matrix = set() if arch in WITHOUT_MATRIX_CORES else {"linear_matrix", "split_inputs"}
+    matrix = set() if arch in WITHOUT_MATRIX_CORES else MATRIX_KERNELS
+    if amd_target(arch).multiplies_float16:
+        matrix = matrix | {"linear_single"}
     assert {row["kernel"] for row in rows} == KERNELS | matrix
     assert all(row["registers"] > 0 for row in rows)
     assert [row for row in rows if row["spilled_bytes"]] == []
@@ -62,6 +67,7 @@ def test_nvrtc_compiles_every_kernel(arch):
     assert all(row["registers"] > 0 for row in rows)
     # Two blocks of linear_tiled and one of the others, with 8 warps or more to a block.
     least = {"linear_vector": 4, "linear_tiled": 4, "linear_matrix": 2, "scan": 2}
+    least |= {"linear_single": 6, "scan_chunks": 3, "scan_step": 8}
     assert [row for row in rows if row["occupancy"] < least.get(row["kernel"], 1)] == []
 
 

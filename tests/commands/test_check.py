@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from dtypesweep.backends.cpu import CpuBackend
-from dtypesweep.backends.gpu import plans
 from dtypesweep.backends.gpu.cuda import nvidia_target
 from dtypesweep.backends.gpu.layout import WARP, Tiling
+from dtypesweep.backends.gpu.linear_plans import Product, linear
 from dtypesweep.backends.gpu.programs import catalogue
 from dtypesweep.backends.gpu.rocm import amd_target
 from dtypesweep.commands.check.suite import OPS, select
@@ -47,13 +47,19 @@ def test_every_linear_variant_loops_over_groups_and_is_split(target, processors)
         for case, _ in select([dtype], ["linear"]):
             tokens, rows, columns = case.take("tokens rows columns")
             tiling = Tiling(case.storage, rows, columns)
-            plan = plans.linear(tiling, tokens, case.kernels, target, processors)
-            vector = plan.program.file == "linear_vector"
-            loops = tiling.k_tiles > plan.threads // WARP if vector else plan.k_tiles_per_split > 1
-            if loops and (tiling.scale_words > 1 or not case.scale) and (vector or plan.splits > 1):
+            plan = linear(Product(tiling, tokens), case.kernels, target, processors)
+            if plan.program.file == "linear_vector":
+                thorough = tiling.k_tiles > plan.threads // WARP
+            elif plan.program.file == "linear_single":
+                # A wave fetches three K-tiles before its loop.
+                thorough = plan.argument > 1 and tiling.k_tiles > 3 * plan.argument
+            else:
+                thorough = plan.k_tiles_per_split > 1 and plan.splits > 1
+            if thorough and (tiling.scale_words > 1 or not case.scale):
                 reached.add(variant(plan.program))
         storages = [Storage.of(dtype, scale) for scale in ("tensor", "group:32", "group:128")]
         wanted = {variant(p) for p in catalogue(target, storages) if p.file.startswith("linear")}
+        wanted -= {("linear_and_scan", None, None, None)}
         assert wanted <= reached, dtype.name
 
 

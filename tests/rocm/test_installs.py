@@ -71,7 +71,8 @@ def test_hip_7_2_gets_a_warning_where_graphs_are_used(op, warnings):
 
 
 def test_long_rows_hold_their_tolerance_when_the_cores_round_down(tmp_path):
-    options = "--op", "linear", "--dtype", "float16,uint4", "--kernels", "matrix", "--iterations", 1
+    # float32 takes the most products, and so has the most roundings to add up.
+    options = "--op", "linear", "--dtype", "float32,uint4", "--kernels", "matrix", "--iterations", 1
     rows = on_rocm("gfx1201", "check", *options, HIPSIM_ROUND_DOWN=1)["results"]
     long_rows = [row for row in rows if row["name"].endswith(("=16384", "=32768"))]
     assert len(long_rows) == 5
@@ -80,7 +81,7 @@ def test_long_rows_hold_their_tolerance_when_the_cores_round_down(tmp_path):
     unsigned = with_a_changed_kernel(tmp_path, "terms.h", "k_tile % 2 ? -1.0f : 1.0f", "1.0f")
     base = environment("gfx1201", HIPSIM_ROUND_DOWN="1")
     run = command("check", *options, base=base, cwd=unsigned)
-    assert "FAIL gfx1201 linear float16 matrix tokens=17 rows=16 columns=32768" in run.out
+    assert "FAIL gfx1201 linear float32 matrix tokens=17 rows=16 columns=32768" in run.out
 
 
 DESCRIBE = """if True:

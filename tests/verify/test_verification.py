@@ -77,6 +77,25 @@ def test_each_operator_is_seen_when_wrong(monkeypatch, name, op, out, factor, ex
     assert row.message.startswith(op)
 
 
+@pytest.mark.parametrize(
+    ("op", "title"),
+    [("linear_and_conv", "linear and convolution"), ("linear_and_scan", "linear and scan")],
+)
+@pytest.mark.parametrize("part", ["", " state"])
+def test_a_fused_operator_is_seen_when_only_the_whole_is_wrong(monkeypatch, op, title, part):
+    right = getattr(CpuBackend, op)
+
+    def wrong(self, *arguments):
+        right(self, *arguments)
+        *_, step, out = arguments
+        (step.state if part else out)[:] *= 1.001
+
+    monkeypatch.setattr(CpuBackend, op, wrong)
+    row = sweep("int8", model=MAMBA, backend="cpu", seq_len=1, batch=2).results[0]
+    assert row.status == "fail"
+    assert row.message.startswith(title + part)
+
+
 def test_a_skip_term_does_not_hide_the_recurrence(monkeypatch, extent):
     scan = CpuBackend.scan
     monkeypatch.setattr(CpuBackend, "scan", lambda s, x, o: scan(s, replace(x, c=x.c * 1.0002), o))

@@ -22,32 +22,37 @@ from dtypesweep.backends.base import (
 from dtypesweep.backends.gpu import plans
 from dtypesweep.backends.gpu.driver import Device, Driver
 from dtypesweep.backends.gpu.layout import (
-    K_TILE,
     TILE_ROWS,
     AttentionOperands,
     DeviceMatrix,
     DeviceTensor,
     Epilogue,
     Range,
-    RoundingOperands,
     RoutingOperands,
-    ScanOperands,
     Tiling,
     ceil_div,
     tiled,
     view,
 )
+from dtypesweep.backends.gpu.linears import Linears
 from dtypesweep.backends.gpu.masters import Masters
-from dtypesweep.backends.gpu.plans import LinearPlan, Plan, format_program
+from dtypesweep.backends.gpu.plans import Plan, format_program
 from dtypesweep.backends.gpu.programs import programs_for
 from dtypesweep.backends.gpu.runtime import Operand, Runtime, over
+from dtypesweep.backends.gpu.scans import ScanLaunch
 from dtypesweep.backends.gpu.source import Program
-from dtypesweep.backends.operators import SCORE, Attend, Rotary, Scan, ScanSizes, StateRounding
+from dtypesweep.backends.operators import (
+    SCORE,
+    Attend,
+    ConvStep,
+    Rotary,
+    Scan,
+    StateRounding,
+)
 from dtypesweep.backends.shapes import Shape
 from dtypesweep.errors import InputError
 from dtypesweep.formats.codec import Encoded, Encoder, MatrixSource, clipped_extremes
 from dtypesweep.formats.digest import MatrixHash, hash_tensor_scale
-from dtypesweep.formats.state import level_limits, value_limit
 from dtypesweep.formats.storage import Storage
 from dtypesweep.spec.blocks import Routing
 
@@ -76,15 +81,6 @@ def _flush_bytes(device: Device) -> int:
     # `bench` holds up to three times this, which must leave a small APU most of its memory.
     size = min(size, device.memory_bytes // 16)
     return ceil_div(size, _STREAM_BLOCK_BYTES) * _STREAM_BLOCK_BYTES
-
-
-def _scan_operands(scan: Scan[DeviceTensor], size: ScanSizes, out: DeviceTensor) -> ScanOperands:
-    inputs = scan.u, scan.delta, scan.a_log, scan.b, scan.c, scan.state
-    return ScanOperands(
-        tuple(map(view, (*inputs, scan.skip, scan.delta_bias, scan.gate, out))),
-        (size.length, size.groups, size.channels // size.groups, size.channels // size.heads),
-        scan.delta_limit,
-    )
 
 
 class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
@@ -229,7 +225,7 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
         groups: int = 1,
         gate: DeviceTensor | None = None,
     ) -> None:
-        plan = Plan(Program.of("rmsnorm"), x.shape[0] * groups, 256)
+        plan = Plan(Program.of("rmsnorm"), x.shape[0] * groups, 512)
         self._launch(plan, x, weight, out, groups, x.shape[1] // groups, float(epsilon))
         if gate is not None:
             self._each_element("apply_gate", out, gate, out)
@@ -243,31 +239,33 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
         residual: DeviceTensor | None = None,
         relu: bool = False,
     ) -> None:
-        tokens, rows = out.shape
-        device = self.device
-        plan = plans.linear(matrix.tiling, tokens, self.kernels, device.target, device.processors)
         finish = Epilogue(view(out), view(bias), view(residual), relu)
-        if plan.program.file == "linear_vector":
-            fits_cache = matrix.tiling.sizes[0] <= plans.PREFETCH_BYTES
-            self._launch(plan, matrix, x, finish, tokens, fits_cache)
-            return
-        with self.scope():
-            inputs = self._split_inputs(x, plan) if self.kernels == "matrix" else (x,)
-            parts = self.empty(plan.splits * tokens, rows) if plan.splits > 1 else None
-            store = Epilogue(view(parts)) if parts else finish
-            self._launch(plan, matrix, *inputs, store, tokens, plan.k_tiles_per_split)
-            if parts:
-                arguments = parts, plan.splits, finish, tokens, rows
-                self._launch(over(_ELEMENTWISE, tokens * rows), *arguments, kernel="sum_parts")
+        Linears(self.runtime, self.device, self.kernels).multiply(x, matrix, finish)
 
-    def _split_inputs(self, x: DeviceTensor, plan: LinearPlan) -> tuple[Operand, ...]:
-        k_tiles = ceil_div(x.shape[1], K_TILE)
-        token_k_tiles = ceil_div(x.shape[0], plan.block_tokens) * plan.block_tokens * k_tiles
-        terms = self.runtime.pointer(token_k_tiles * K_TILE * plans.INPUT_TERMS * 2)
-        sums = self.runtime.pointer(token_k_tiles * 4)
-        program = plans.split_inputs(plan.block_tokens)
-        self._launch(over(program, token_k_tiles * 16), x, *x.shape, k_tiles, terms, sums)
-        return terms, sums
+    def linear_and_conv(
+        self,
+        x: DeviceTensor,
+        matrix: DeviceMatrix,
+        projected: DeviceTensor,
+        bias: DeviceTensor | None,
+        conv: ConvStep[DeviceTensor],
+        out: DeviceTensor,
+    ) -> None:
+        linears = Linears(self.runtime, self.device, self.kernels)
+        finish = Epilogue(view(projected), view(bias))
+        if not linears.multiply_and_convolve(x, matrix, finish, conv, out):
+            super().linear_and_conv(x, matrix, projected, bias, conv, out)
+
+    def linear_and_scan(
+        self,
+        x: DeviceTensor,
+        matrix: DeviceMatrix,
+        bias: DeviceTensor | None,
+        scan: Scan[DeviceTensor],
+        out: DeviceTensor,
+    ) -> None:
+        if not ScanLaunch(self.runtime, scan, out).after_linear(x, matrix, bias):
+            super().linear_and_scan(x, matrix, bias, scan, out)
 
     def conv(
         self,
@@ -283,25 +281,12 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
         self._launch(plans.conv(taps, *sizes), x, weight, bias, state, out, *sizes)
 
     def scan(self, scan: Scan[DeviceTensor], out: DeviceTensor) -> None:
-        size = ScanSizes.of(scan)
-        group_channels, shared_decay = size.channels // size.groups, scan.a_log.shape[1] == 1
-        groups = size.sequences * size.groups
-        plan = plans.scan(size.states, shared_decay, size.length, groups, group_channels)
-        self._launch(plan, _scan_operands(scan, size, out))
+        ScanLaunch(self.runtime, scan, out).plain(self.kernels, self.device.target)
 
     def rounded_scan(
         self, scan: Scan[DeviceTensor], rounding: StateRounding, out: DeviceTensor
     ) -> None:
-        size, element = ScanSizes.of(scan), rounding.storage.element
-        choices = RoundingOperands(
-            (rounding.key or 0, rounding.first_token),
-            rounding.key is not None,
-            (value_limit(element), *level_limits(element)),
-        )
-        plan = plans.rounded_scan(rounding.storage, size.states, size.sequences * size.channels)
-        self._launch(
-            plan, _scan_operands(scan, size, out), choices, size.sequences, scan.a_log.shape[1]
-        )
+        ScanLaunch(self.runtime, scan, out).rounded(rounding)
 
     def rotary(
         self,

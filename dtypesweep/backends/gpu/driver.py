@@ -35,6 +35,11 @@ class Target:
     # The most warps that a block of linear_vector can have without running out of registers.
     most_warps: int = 8
 
+    @property
+    def multiplies_float16(self) -> bool:
+        """CDNA 2's matrix cores flush subnormals to zero, which float16's range cannot spare."""
+        return self.matrix_cores is not None and not self.name.startswith("gfx90a")
+
 
 @dataclass(frozen=True)
 class Device:

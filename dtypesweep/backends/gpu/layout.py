@@ -147,6 +147,10 @@ class Epilogue(ctypes.Structure):
     _fields_ = (("out", View), ("bias", View), ("residual", View), ("relu", ctypes.c_int))
 
 
+class ConvOperands(ctypes.Structure):
+    _fields_ = (("views", View * 4), ("first", ctypes.c_int), ("channels", ctypes.c_int))
+
+
 class ScanOperands(ctypes.Structure):
     _fields_ = (("views", View * 10), ("sizes", ctypes.c_int * 4), ("limit", ctypes.c_float * 2))
 

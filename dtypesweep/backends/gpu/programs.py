@@ -2,15 +2,17 @@
 
 from collections.abc import Iterable
 
-from dtypesweep.backends.gpu import plans
+from dtypesweep.backends.gpu import linear_plans, plans
 from dtypesweep.backends.gpu.driver import Target
 from dtypesweep.backends.gpu.layout import Tiling
+from dtypesweep.backends.gpu.linear_plans import BlockPlan, Product
 from dtypesweep.backends.gpu.source import Program
 from dtypesweep.backends.shapes import (
     AttentionShape,
     ConvShape,
     EmbedShape,
     EncodeShape,
+    LinearAndScanShape,
     LinearShape,
     RoundedScanShape,
     ScanShape,
@@ -31,10 +33,22 @@ def _linear(shape: LinearShape, target: Target, processors: int, kernels: str) -
     if kernels == "matrix" and not target.matrix_cores:
         return []
     tiling = Tiling(shape.storage, shape.rows, shape.columns)
-    plan = plans.linear(tiling, shape.tokens, kernels, target, processors)
-    if plan.program.file == "linear_matrix":
-        return [plan.program, plans.split_inputs(plan.block_tokens)]
+    product = Product(tiling, shape.tokens, shape.conv_taps)
+    plan = linear_plans.linear(product, kernels, target, processors)
+    if isinstance(plan, BlockPlan) and plan.inputs:
+        return [plan.program, plan.inputs.program]
     return [plan.program]
+
+
+def _scan(shape: ScanShape, target: Target, kernels: str) -> list[Program]:
+    states = shape.states
+    kernels = (shape.kernels or kernels) if target.matrix_cores else "portable"
+    kernel = plans.scan_kernel(states, shape.shared_decay, shape.length, kernels)
+    if kernel == "scan_step":
+        return [plans.scan_step(states, shape.shared_decay, 1).program]
+    if kernel == "scan":
+        return [plans.scan(states, shape.shared_decay, 1, 1).program]
+    return [plans.prepare_chunks(states), plans.scan_chunks(states, 1, 1, target).program]
 
 
 def programs_for(
@@ -51,8 +65,11 @@ def programs_for(
                 programs += _linear(shape, target, processors, kernels)
             case ConvShape(taps, length):
                 programs.append(plans.conv(taps, 1, length, 1).program)
-            case ScanShape(states, shared_decay, length):
-                programs.append(plans.scan(states, shared_decay, length, 1, 1).program)
+            case ScanShape():
+                programs += _scan(shape, target, kernels)
+            case LinearAndScanShape(storage, columns, states):
+                plan = plans.linear_and_scan(Tiling(storage, 1, columns), states, 1)
+                programs += [plan.program] if plan else []
             case RoundedScanShape(storage, states):
                 programs.append(plans.rounded_scan(storage, states, 1).program)
             case AttentionShape(head_width, queries):
@@ -67,12 +84,14 @@ def catalogue(target: Target, storages: Iterable[Storage]) -> dict[Program, str 
     shapes: list[Shape] = [*_SINGLE_VARIANTS]
     for length in 1, 2:
         shapes += [ConvShape(4, length), *(ScanShape(*scan, length) for scan in _SCANS)]
+    shapes += [ScanShape(*scan, 2048, "matrix") for scan in _SCANS]
     shapes += [AttentionShape(width, queries) for width in (64, 128) for queries in (1, 2048)]
     programs = dict.fromkeys(programs_for(shapes, target, _PROCESSORS, "portable"))
     for storage in storages:
-        shapes = [EncodeShape(storage), EmbedShape(storage)]
+        shapes = [EncodeShape(storage), EmbedShape(storage), LinearAndScanShape(storage, 256, 16)]
         for kernels in "portable", "matrix":
             shapes += [LinearShape(storage, *sizes, 4096, kernels) for sizes in _LINEARS]
+            shapes.append(LinearShape(storage, 1, 8192, 2048, kernels, conv_taps=4))
         for program in programs_for(shapes, target, _PROCESSORS, "portable"):
             decodes = "FORMAT" in dict(program.definitions)
             programs.setdefault(program, storage.dtype.name if decodes else None)

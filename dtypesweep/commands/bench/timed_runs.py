@@ -76,7 +76,7 @@ def linear_runs(
     return map(run, token_counts)
 
 
-def _scan_operands(size: ScanSizes, mamba2: bool, seed: int) -> Scan[Array]:
+def scan_operands(size: ScanSizes, mamba2: bool, seed: int) -> Scan[Array]:
     tokens = size.sequences * size.length
     u, gate = (_normal(seed, name, tokens, size.channels) for name in ("u", "gate"))
     b, c = (_normal(seed, name, tokens, size.groups * size.states) for name in "bc")
@@ -97,7 +97,7 @@ def _scan_operands(size: ScanSizes, mamba2: bool, seed: int) -> Scan[Array]:
 
 def scan_run(backend: Backend, size: ScanSizes, mamba2: bool, seed: int) -> TimedRun:
     """Times a scan with everything fused: bias, softplus, skip term and gate."""
-    scan, tokens = _scan_operands(size, mamba2, seed), size.sequences * size.length
+    scan, tokens = scan_operands(size, mamba2, seed), size.sequences * size.length
     # The gate and the output are as large as u, and the state is both read and written.
     moved = 3 * scan.u.nbytes + scan.delta.nbytes + 2 * (scan.b.nbytes + scan.state.nbytes)
     runs: list[tuple[Scan[Tensor], Tensor]] = [

@@ -52,6 +52,9 @@ def _cases(dtype: DType, first: bool) -> Iterator[Case]:
         for zero in True, False:
             sizes = {"family": family, "tokens": 5, "zero": zero, **wide}
             yield Case("block", sizes, dtype.name, scale)
+        # A single token takes the fused operators.
+        if first and "mamba" in family:
+            yield Case("block", sizes | {"tokens": 1}, dtype.name, scale)
 
 
 def _shapes(case: Case) -> list[Shape]:

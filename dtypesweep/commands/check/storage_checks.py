@@ -47,15 +47,15 @@ _LINEAR_SHAPES = (
     ("matrix", "group:32", 5, 65, 1000),
     ("matrix", _ODD_GROUP, 33, 31, 1000),
 )
-
-
+# (scale, tokens, rows, columns, style) for linear_single, which takes large matrices of few bits.
+_SINGLE_SHAPES = ("group:128", 2, 1063, 4700, "range"), (_ODD_GROUP, 1, 1029, 300, "residual")
 # Rows as long as real models have, along which rounding errors of one sign would add up.
 _LONG_COLUMNS = 32768, 16384
 # (kernels, tokens) that reach each linear kernel.
 _LONG_PRODUCTS = ("matrix", 17), ("portable", 1), ("portable", 9), ("matrix", 33)
 
 
-def _case(
+def dtype_case(
     op: str, dtype: DType, scale: str, kernels: str | None = None, **sizes: int | str
 ) -> Case:
     if isinstance(columns := sizes.get("columns"), int):
@@ -67,23 +67,28 @@ def _case(
 def cases(dtype: DType, first: bool) -> Iterator[Case]:
     """`first` adds the cases that would show nothing new for a second dtype."""
     codes = "all" if dtype.bits <= NARROW_BITS else "edges"
-    yield _case("decode", dtype, _ODD_GROUP, codes=codes)
+    yield dtype_case("decode", dtype, _ODD_GROUP, codes=codes)
     takes_any_scale = Storage.of(dtype, "channel").scale == "channel"
     for scale in ("tensor", "channel", _ODD_GROUP) if takes_any_scale else ("tensor",):
-        yield _case("encode", dtype, scale, rows=67, columns=301)
+        yield dtype_case("encode", dtype, scale, rows=67, columns=301)
     for tokens in (33, PAST_A_GRID_SIDE)[: 1 + (first and dtype.scaling.block == 1)]:
-        yield _case("embed", dtype, _ODD_GROUP, tokens=tokens, rows=65, columns=37)
+        yield dtype_case("embed", dtype, _ODD_GROUP, tokens=tokens, rows=65, columns=37)
     for kernels, scale, tokens, rows, columns in _LINEAR_SHAPES:
         for style in "residual", "range":
             sizes = {"tokens": tokens, "rows": rows, "columns": columns, style: True}
-            yield _case("linear", dtype, scale, kernels, **sizes)
+            yield dtype_case("linear", dtype, scale, kernels, **sizes)
+    for scale, tokens, rows, columns, style in _SINGLE_SHAPES if dtype.bits <= 4 else ():
+        sizes = {"tokens": tokens, "rows": rows, "columns": columns, style: True}
+        yield dtype_case("linear", dtype, scale, "matrix", **sizes)
     for kernels in "portable", "matrix":
-        yield _case("linear", dtype, "channel", kernels, tokens=64, rows=48, columns=32, relu=True)
+        yield dtype_case(
+            "linear", dtype, "channel", kernels, tokens=64, rows=48, columns=32, relu=True
+        )
         shapes = [(tokens, 33, 63) for tokens in (*range(1, 10), 31, 32, 33)]
         # With rows of whole blocks, these two would be too large.
         shapes += [(9, PAST_A_GRID_SIDE, 3), (PAST_A_GRID_SIDE, 3, 5)] * (dtype.scaling.block == 1)
         for tokens, rows, columns in shapes if first else ():
-            yield _case(
+            yield dtype_case(
                 "linear", dtype, "channel", kernels, tokens=tokens, rows=rows, columns=columns
             )
 
@@ -92,7 +97,7 @@ def long_row_cases(dtype: DType, first: bool) -> Iterator[Case]:
     for columns in _LONG_COLUMNS[: None if first else 1]:
         for kernels, tokens in _LONG_PRODUCTS[: None if first else 2]:
             sizes = {"tokens": tokens, "rows": 16, "columns": columns}
-            yield _case("linear", dtype, "group:128", kernels, **sizes)
+            yield dtype_case("linear", dtype, "group:128", kernels, **sizes)
 
 
 def _weights(random: Generator, rows: int, columns: int) -> Array:
@@ -110,7 +115,7 @@ def _stored(encoded: Encoded) -> Arrays:
     return {"shape": np.array(encoded.shape)} | {k: v for k, v in parts.items() if v is not None}
 
 
-def _encoded(case: Case, arrays: Arrays) -> Encoded:
+def encoded_of(case: Case, arrays: Arrays) -> Encoded:
     shape = tuple(arrays["shape"].tolist())
     tensor_scale = arrays["tensor_scale"].item() if "tensor_scale" in arrays else None
     parts = arrays["packed"], arrays.get("scales"), arrays.get("offsets")
@@ -180,7 +185,7 @@ def _gathered(memory: GuardedMemory, matrix: Matrix, ids: Array, expected: Array
 
 
 def run_gather(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output]:
-    encoded = _encoded(case, arrays)
+    encoded = encoded_of(case, arrays)
     ids = arrays.get("ids", np.arange(encoded.shape[0]))
     if ids.min() < 0 or ids.max() >= encoded.shape[0]:
         raise ValueError("a token id is outside the matrix")
@@ -220,19 +225,19 @@ def run_encode(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output
     ]
 
 
-def _encoded_weights(case: Case, random: Generator) -> Arrays:
+def encoded_weights(case: Case, random: Generator) -> Arrays:
     source = ArraySource(_weights(random, *case.take("rows columns")))
     return _stored(Encoder(source, case.storage).encode())
 
 
 def make_embed(case: Case, random: Generator) -> Arrays:
     tokens, rows = case.take("tokens rows")
-    return _encoded_weights(case, random) | {"ids": np.resize(random.permutation(rows), tokens)}
+    return encoded_weights(case, random) | {"ids": np.resize(random.permutation(rows), tokens)}
 
 
 def make_linear(case: Case, random: Generator) -> Arrays:
     tokens, rows, columns = case.take("tokens rows columns")
-    arrays = _encoded_weights(case, random) | {"x": normal(random, tokens, columns)}
+    arrays = encoded_weights(case, random) | {"x": normal(random, tokens, columns)}
     if "range" in case.sizes:
         arrays["x"][1::2, columns // 2] = 1e4
         arrays["x"] *= np.geomspace(1e-20, 1e20, tokens, dtype=np.float32)[:, None]
@@ -244,7 +249,7 @@ def make_linear(case: Case, random: Generator) -> Arrays:
 
 
 def run_linear(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output]:
-    encoded, x, relu = _encoded(case, arrays), arrays["x"], "relu" in case.sizes
+    encoded, x, relu = encoded_of(case, arrays), arrays["x"], "relu" in case.sizes
     terms = arrays.get("bias"), arrays.get("residual")
     expected = reference.linear(x, reference_decode(encoded), *terms, relu)
     out = memory.output(*expected.shape)

@@ -11,7 +11,7 @@ import numpy as np
 
 from dtypesweep.backends.base import Backend
 from dtypesweep.backends.shapes import Shape
-from dtypesweep.commands.check import block_checks, dump, gpu_checks
+from dtypesweep.commands.check import block_checks, dump, gpu_checks, step_checks
 from dtypesweep.commands.check import storage_checks as stored
 from dtypesweep.commands.check.records import (
     CheckedDevice,
@@ -28,7 +28,7 @@ from dtypesweep.formats.registry import DType
 from dtypesweep.verify.case import Arrays, Case, GuardedMemory, Output, Skipped
 from dtypesweep.verify.operators import CHECKED
 
-OPS = stored.OPS | block_checks.OPS | CHECKED | gpu_checks.OPS
+OPS = stored.OPS | step_checks.OPS | block_checks.OPS | CHECKED | gpu_checks.OPS
 
 
 def select(dtypes: list[DType], ops: Iterable[str], kernels: str | None = None) -> list[Job]:

@@ -6,13 +6,13 @@ from dtypesweep.spec.blocks import Mamba
 
 
 def forward(run: BlockRun, block: Mamba, x: Tensor, residual: Tensor | None) -> Tensor:
-    u, gate = split_columns(run.project(x, "in_proj"), block.inner, block.inner)
-    u = run.convolve(u)
+    projected, u = run.project_and_convolve(x, 0, block.inner)
+    gate = projected[:, block.inner :]
     delta, b, c = split_columns(run.project(u, "x_proj"), block.rank, block.states, block.states)
     if block.selection_norm:
         for name, part in ("dt", delta), ("b", b), ("c", c):
             weight = run.optional(f"{name}_layernorm.weight")
             run.ops.rmsnorm(part, weight, part, run.architecture.mixer_epsilon)
-    delta, a_log, skip = run.project(delta, "dt_proj"), run.tensor("A_log"), run.tensor("D")
-    y = run.scan(Scan(u, delta, a_log, b, c, run.state["scan"], skip, gate=gate))
+    steps, a_log, skip = run.ops.empty(*u.shape), run.tensor("A_log"), run.tensor("D")
+    y = run.project_and_scan(delta, Scan(u, steps, a_log, b, c, run.state["scan"], skip, gate=gate))
     return run.project(y, "out_proj", residual)

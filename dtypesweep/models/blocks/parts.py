@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 
-from dtypesweep.backends.operators import Operators, Scan, StateRounding, Tensor
+from dtypesweep.backends.operators import ConvStep, Matrix, Operators, Scan, StateRounding, Tensor
 from dtypesweep.models.mounted import MountedWeights
 from dtypesweep.spec.architecture import Architecture, Layer
 
@@ -60,23 +60,47 @@ class BlockRun:
     def optional(self, name: str) -> Tensor | None:
         return self.weights.tensors.get(f"{self.prefix}.{name}")
 
+    def _projection(self, name: str) -> tuple[Matrix, Tensor | None]:
+        return self.weights.matrices[f"{self.prefix}.{name}.weight"], self.optional(f"{name}.bias")
+
+    def _taps_and_bias(self) -> tuple[Tensor, Tensor | None]:
+        return self.tensor("conv1d.weight"), self.optional("conv1d.bias")
+
+    def _output_of(self, x: Tensor, name: str) -> Tensor:
+        outputs = self.architecture.tensors[f"{self.prefix}.{name}.weight"].shape[0]
+        return self.ops.empty(x.shape[0], outputs)
+
     def project(self, x: Tensor, name: str, residual: Tensor | None = None) -> Tensor:
         """Adds to `residual` in place, if there is one."""
-        full = f"{self.prefix}.{name}.weight"
-        outputs = self.architecture.tensors[full].shape[0]
-        out = self.ops.empty(x.shape[0], outputs) if residual is None else residual
-        self.ops.linear(
-            x, self.weights.matrices[full], out, self.optional(f"{name}.bias"), residual
-        )
+        matrix, bias = self._projection(name)
+        out = self._output_of(x, name) if residual is None else residual
+        self.ops.linear(x, matrix, out, bias, residual)
+        return out
+
+    def project_and_convolve(self, x: Tensor, first: int, channels: int) -> tuple[Tensor, Tensor]:
+        """Gives in_proj's outputs, and the convolution of some of them."""
+        if x.shape[0] != self.sequences:
+            projected = self.project(x, "in_proj")
+            return projected, self.convolve(projected[:, first : first + channels])
+        matrix, bias = self._projection("in_proj")
+        projected, out = self._output_of(x, "in_proj"), self.ops.empty(x.shape[0], channels)
+        conv = ConvStep(first, *self._taps_and_bias(), self.state["conv"])
+        self.ops.linear_and_conv(x, matrix, projected, bias, conv, out)
+        return projected, out
+
+    def project_and_scan(self, x: Tensor, scan: Scan[Tensor]) -> Tensor:
+        """dt_proj fills `scan.delta` first."""
+        matrix, bias = self._projection("dt_proj")
+        if x.shape[0] != self.sequences or self.rounding:
+            self.ops.linear(x, matrix, scan.delta, bias)
+            return self.scan(scan)
+        out = self.ops.empty(*scan.u.shape)
+        self.ops.linear_and_scan(x, matrix, bias, scan, out)
         return out
 
     def convolve(self, x: Tensor) -> Tensor:
-        out, taps, bias = (
-            self.ops.empty(*x.shape),
-            self.tensor("conv1d.weight"),
-            self.optional("conv1d.bias"),
-        )
-        self.ops.conv(x, taps, bias, self.state["conv"], out, self.sequences)
+        out = self.ops.empty(*x.shape)
+        self.ops.conv(x, *self._taps_and_bias(), self.state["conv"], out, self.sequences)
         return out
 
     def scan(self, scan: Scan[Tensor]) -> Tensor:

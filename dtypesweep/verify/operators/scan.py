@@ -103,16 +103,18 @@ def make(case: Case, random: Generator) -> Arrays:
         arrays["delta_bias"] = normal(random, 1, heads)
     if length % 2:
         arrays |= {"skip": normal(random, 1, heads), "gate": normal(random, tokens, channels)}
-    if "extreme" in case.sizes:
+    if case.sizes.get("extreme"):
         arrays |= {name: np.sign(arrays[name]) * EXTREME for name in ("delta", "gate")}
-    if "faint" in case.sizes:
+    if case.sizes.get("faint"):
         arrays |= {name: arrays[name] + FAINT for name in ("delta", "gate")}
         arrays |= {name: np.zeros_like(arrays[name]) for name in ("state", "skip")}
     return arrays
 
 
 def scan_of(case: Case, arrays: Arrays) -> Scan[Array]:
-    return Scan(**arrays, delta_limit=(0.1, 0.9) if case.sizes["mamba2"] else (0.0, np.inf))
+    # A limit on the step would take the point out of the extreme and the faint.
+    limited = case.sizes["mamba2"] and not (case.sizes.get("extreme") or case.sizes.get("faint"))
+    return Scan(**arrays, delta_limit=(0.1, 0.9) if limited else (0.0, np.inf))
 
 
 def _run(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output]:
@@ -129,7 +131,7 @@ def _run(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output]:
 
 def _shapes(case: Case) -> list[Shape]:
     states, mamba2, length = case.take("states mamba2 length")
-    return [ScanShape(states, bool(mamba2) or states == 1, length)]
+    return [ScanShape(states, bool(mamba2) or states == 1, length, case.kernels)]
 
 
 SIZES = "sequences length channels heads groups states mamba2"
@@ -139,9 +141,24 @@ _CASES = cases_of(
     *((2, length, 33, 33, 1, 16, False) for length in LENGTHS),
     *((2, length, 20, 4, 2, 128, True) for length in (1, 2, 15, 16, 17, 33)),
     *((2, 9, width, width, 1, n, False) for width, n in ((31, 1), (63, 5), (65, 200))),
+    *((3, 1, width, width, 1, n, False) for width, n in ((31, 1), (63, 5), (65, 200))),
     (3, 33, 72, 6, 3, 16, True),
     (1, 9, 65, 65, 1, 16, False, True),
     (1, 2, PAST_A_GRID_SIDE, PAST_A_GRID_SIDE, 1, 1, False),
     (PAST_A_GRID_SIDE, 1, 1, 1, 1, 1, False),
 ) + cases_of("scan", f"{SIZES} faint", (1, 9, 65, 65, 1, 16, False, True))
+# Mamba-2 on each side of a chunk of 32 tokens, with heads and states that leave tiles part empty.
+_LONG_MAMBA2 = cases_of(
+    "scan",
+    f"{SIZES} extreme faint",
+    (1, 32, 32, 2, 1, 128, True),
+    (2, 95, 76, 4, 2, 128, True),
+    (1, 65, 10, 2, 1, 70, True),
+    (1, 34, 17, 1, 1, 256, True),
+    (1, 67, 16, 4, 1, 128, True, True),
+    (1, 33, 16, 4, 1, 128, True, False, True),
+)
+_CASES += [
+    replace(case, kernels=kernels) for case in _LONG_MAMBA2 for kernels in ("portable", "matrix")
+]
 CHECK = Op(make, _run, _shapes, _CASES)

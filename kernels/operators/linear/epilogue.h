@@ -1,28 +1,36 @@
-// What every linear kernel does with a finished sum: out = relu(sum + bias) + residual.
+// What every linear kernel does with finished sums: out = relu(sum + bias) + residual.
+
+struct Place {
+  int token, row;
+};
 
 struct Epilogue {
   View out, bias, residual;
   int relu;
 
-  DEVICE void operator()(i64 token, int row, float sum) const {
-    if (bias) sum += bias(0, row);
-    if (relu && sum < 0.0f) sum = 0.0f;
-    if (residual) sum += residual(token, row);
-    out(token, row) = sum;
-  }
+  DEVICE float rectified(float sum) const { return relu && sum < 0.0f ? 0.0f : sum; }
 
-  // The same for several rows of one token. A row past the last reads the last one's operands and
-  // stores nothing, so that the loads go together, with no branch or store between them.
-  template <int COUNT>
-  DEVICE void operator()(i64 token, const int (&rows)[COUNT], int last_row, float* sums) const {
-    auto add = [&](View operand, i64 line) {
-      UNROLL for (int i = 0; i < COUNT; ++i) sums[i] += operand(line, smaller(rows[i], last_row));
+  // A place past the last reads the last one's operands and stores nothing, so that the loads go
+  // together, with no branch or store between them.
+  template <int COUNT, typename PlaceOf>
+  DEVICE void operator()(float (&sums)[COUNT], PlaceOf place_of, Place last) const {
+    auto add = [&](View operand, int last_token) {
+      UNROLL for (int i = 0; i < COUNT; ++i) {
+        const Place place = place_of(i);
+        sums[i] += operand(smaller(place.token, last_token), smaller(place.row, last.row));
+      }
     };
     if (bias) add(bias, 0);
-    UNROLL for (int i = 0; i < COUNT; ++i) sums[i] = relu && sums[i] < 0.0f ? 0.0f : sums[i];
-    if (residual) add(residual, token);
+    UNROLL for (int i = 0; i < COUNT; ++i) sums[i] = rectified(sums[i]);
+    if (residual) add(residual, last.token);
     UNROLL for (int i = 0; i < COUNT; ++i) {
-      if (rows[i] <= last_row) out(token, rows[i]) = sums[i];
+      const Place place = place_of(i);
+      if (place.token <= last.token && place.row <= last.row) out(place.token, place.row) = sums[i];
     }
+  }
+
+  // The same, storing that many tokens further down.
+  DEVICE Epilogue below(i64 tokens) const {
+    return {{out.address(tokens, 0), out.stride}, bias, residual, relu};
   }
 };

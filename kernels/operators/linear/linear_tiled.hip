@@ -120,10 +120,11 @@ linear_tiled(Packed matrix, View x, Epilogue finish, int tokens, int k_tiles_per
     __syncthreads();
   }
 
-  int rows[8];
-  UNROLL for (int r = 0; r < 8; ++r) rows[r] = work.first_row + spread(row_position, r);
   UNROLL for (int t = 0; t < 8; ++t) {
     const int token = work.first_token + spread(token_position, t);
-    if (token < tokens) finish(token + work.token_shift, rows, matrix.rows - 1, sums[t]);
+    auto place_of = [&](int r) -> Place {
+      return {token, work.first_row + spread(row_position, r)};
+    };
+    if (token < tokens) finish.below(work.token_shift)(sums[t], place_of, {token, matrix.rows - 1});
   }
 }

@@ -2,8 +2,10 @@
 // tiles. Its warps take the K-tiles in turn, a thread to a slot, and fetch one run ahead.
 
 #include "common/portable.h"
+#include "common/activations.h"
 #include "formats/packed.h"
 #include "operators/linear/epilogue.h"
+#include "operators/linear/row_finish.h"
 
 constexpr int BLOCK_ROWS = ROW_TILES * TILE_ROWS;
 // Keeps the four quarters in different banks.
@@ -47,9 +49,10 @@ DEVICE void accumulate(const Fetched& weights, int run, const float* inputs, flo
 }
 
 KERNEL(MOST_WARPS* WARP, 1)
-linear_vector(Packed matrix, View x, Epilogue finish, int tokens, int fits_cache) {
+linear_vector(Packed matrix, View x, Epilogue epilogue, ConvStep conv, int tokens, int fits_cache) {
   alignas(16) __shared__ float staged[MOST_WARPS][QUARTERS * QUARTER_STRIDE];
   __shared__ float warp_sums[MOST_WARPS][BLOCK_ROWS];
+  __shared__ RowOperands row_operands[BLOCK_ROWS];
   const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, quarter = lane % QUARTERS;
   const int warps = blockDim.x / WARP;
   const int token = blockIdx.x % tokens, first_row = blockIdx.x / tokens * BLOCK_ROWS;
@@ -83,10 +86,13 @@ linear_vector(Packed matrix, View x, Epilogue finish, int tokens, int fits_cache
   if (fits_cache && threadIdx.x < ROW_TILES && first_row + threadIdx.x * TILE_ROWS < matrix.rows) {
     prefetch(matrix.tile(first_row / TILE_ROWS + threadIdx.x), matrix.k_tiles * BITS * WARP * 4);
   }
-  if (finish.bias && threadIdx.x == 0) prefetch_word(&finish.bias(0, first_row));
+  const RowFinish finish = {epilogue, conv, token, first_row + (int)threadIdx.x};
+  const bool has_row = threadIdx.x < BLOCK_ROWS && finish.row < matrix.rows;
+  if (has_row) finish.prefetch_operands();
   Format::prepare();
   await_previous_kernel();
   fetch_inputs(warp);
+  if (CONV_TAPS && has_row) row_operands[threadIdx.x] = finish.load_operands();
 
   float sums[ROW_TILES] = {};
   for (int k_tile = warp; k_tile < matrix.k_tiles; k_tile += warps) {
@@ -113,8 +119,8 @@ linear_vector(Packed matrix, View x, Epilogue finish, int tokens, int fits_cache
     if (quarter == 0) warp_sums[warp][tile * TILE_ROWS + lane / QUARTERS] = sums[tile];
   }
   __syncthreads();
-  if (threadIdx.x >= BLOCK_ROWS || first_row + threadIdx.x >= matrix.rows) return;
+  if (!has_row) return;
   float sum = 0.0f;
   for (int t = 0; t < warps; ++t) sum += warp_sums[t][threadIdx.x];
-  finish(token, first_row + threadIdx.x, sum);
+  finish.store(sum, CONV_TAPS ? row_operands[threadIdx.x] : finish.load_operands());
 }

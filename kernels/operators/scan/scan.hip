@@ -1,4 +1,4 @@
-// The selective scan, with softplus, the skip term and the gate fused in.
+// The selective scan a token at a time, with softplus, the skip term and the gate fused in.
 //
 // A block takes CHANNELS channels of one group of one sequence, from its first token to its last.
 // LANES threads share a channel's STATE values, in registers. Tokens go SPAN at a time: the block
@@ -7,7 +7,7 @@
 
 #include "common/portable.h"
 #include "common/activations.h"
-#include "operators/scan_operands.h"
+#include "operators/scan/operands.h"
 
 constexpr int THREADS = CHANNELS * LANES;
 constexpr int LANE_STATES = (STATE + LANES - 1) / LANES;
@@ -27,18 +27,6 @@ struct alignas(8) BAndC {
 
 struct alignas(LANE_STATES % 2 ? 8 : 16) LaneBAndC {
   BAndC at[LANE_STATES];
-};
-
-// One column of one sequence. A single multiply-add finds a token in it.
-struct Series {
-  char* start;
-  u32 stride;
-
-  DEVICE Series(View view, i64 first_row, int column)
-      : start((char*)opaque(view.address(first_row, column))),
-        stride(view.stride * sizeof(float)) {}
-  DEVICE float* address(u32 time) const { return (float*)(start + (u64)time * stride); }
-  DEVICE float& operator[](u32 time) const { return *address(time); }
 };
 
 struct Fetched {
@@ -108,9 +96,7 @@ KERNEL(THREADS, THREADS > 128 ? 1 : 3) scan(Operands operands) {
     if (first + SPAN < operands.length) fetch(first + SPAN);
     UNROLL for (int i = 0; i < OWN_TOKENS; ++i) {
       const int time = i * LANES + lane;
-      float delta = softplus(now.delta[i] + bias);
-      if (delta < operands.least_delta) delta = operands.least_delta;
-      if (delta > operands.greatest_delta) delta = operands.greatest_delta;
+      float delta = operands.step_size(now.delta[i] + bias);
       // Past the end, a step of zero leaves the state as it is.
       if (first + time >= operands.length) delta = 0.0f;
       const float delta_or_decay = SHARED_DECAY ? fast_exp2(delta * rates[0]) : delta;
@@ -145,8 +131,7 @@ KERNEL(THREADS, THREADS > 128 ? 1 : 3) scan(Operands operands) {
       if (SPAN % LANES && time >= SPAN) continue;
       float y = 0.0f;
       UNROLL for (int l = 0; l < LANES; ++l) y += outputs[time][l * CHANNELS + column];
-      y = fmaf(skip, now.u[i], y);
-      y *= operands.gate ? silu(now.gate[i]) : 1.0f;
+      y = operands.output(y, skip, now.u[i], now.gate[i]);
       if (owns_channel && first + time < operands.length) out[first + time] = y;
     }
   }

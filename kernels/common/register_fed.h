@@ -7,10 +7,20 @@ struct Inputs {
   FragmentPair at[INPUT_FRAGMENTS];
 };
 
-DEVICE Inputs load_inputs(const FragmentPair* tile) {
+DEVICE Inputs load_inputs(const FragmentPair* slots, int first = 0) {
   Inputs inputs;
   UNROLL for (int fragment = 0; fragment < INPUT_FRAGMENTS; ++fragment) {
-    inputs.at[fragment] = tile[lane_input_slot(threadIdx.x % WAVE, fragment)];
+    inputs.at[fragment] = slots[first + lane_input_slot(threadIdx.x % WAVE, fragment)];
+  }
+  return inputs;
+}
+
+// For inputs that were never stored: those of `input_token`, in the quarters of the lane's weights.
+DEVICE Inputs arrange_inputs(const FragmentPair* by_fragment) {
+  Inputs inputs;
+  UNROLL for (int i = 0; i < 4 * INPUT_FRAGMENTS; ++i) {
+    const int word = input_word(i / 4, i % 4);
+    inputs.at[word / 4].at[word % 4] = by_fragment[i / 4].at[i % 4];
   }
   return inputs;
 }
@@ -19,9 +29,9 @@ DEVICE void multiply(const FragmentPair* weights, const Inputs& inputs, int half
   multiply(weights, inputs.at, half, sums);
 }
 
-DEVICE void publish_inputs() {}
 DEVICE void begin_batch() {}
 DEVICE void end_batch() {}
 template <int PENDING>
 DEVICE void await_batches() {}
-DEVICE void settle(float&) {}
+template <typename T>
+DEVICE void settle(T&) {}

@@ -8,7 +8,7 @@
 #include "common/hash.h"
 #include "common/reduce.h"
 #include "formats/elements.h"
-#include "operators/scan_operands.h"
+#include "operators/scan/operands.h"
 
 typedef FORMAT Format;
 constexpr int THREADS = 128;
@@ -62,8 +62,7 @@ KERNEL(THREADS, 1) rounded_scan(Operands operands, Rounding rounding, int sequen
 
   for (i64 row = first_row; row < first_row + operands.length; ++row) {
     const float u = operands.u(row, channel);
-    const float delta = clip(softplus(operands.delta(row, head) + bias), operands.least_delta,
-                             operands.greatest_delta);
+    const float delta = operands.step_size(operands.delta(row, head) + bias);
     float y = 0.0f, low = rounding.limit, high = -rounding.limit;
     UNROLL for (int s = 0; s < LANE_STATES; ++s) {
       const float b = operands.b(row, first_state + state_of(s));

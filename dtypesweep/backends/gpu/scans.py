@@ -1,0 +1,76 @@
+"""The launches that make up a scan."""
+
+from dtypesweep.backends.gpu import plans
+from dtypesweep.backends.gpu.driver import Target
+from dtypesweep.backends.gpu.layout import (
+    DeviceMatrix,
+    DeviceTensor,
+    RoundingOperands,
+    ScanOperands,
+    ceil_div,
+    view,
+)
+from dtypesweep.backends.gpu.plans import BLOCK_THREADS, CHUNK, Plan
+from dtypesweep.backends.gpu.runtime import Runtime, over
+from dtypesweep.backends.operators import Scan, ScanSizes, StateRounding
+from dtypesweep.formats.state import level_limits, value_limit
+
+
+class ScanLaunch:
+    def __init__(self, runtime: Runtime, scan: Scan[DeviceTensor], out: DeviceTensor) -> None:
+        self._runtime, self._decays = runtime, scan.a_log.shape[1]
+        self._size = size = ScanSizes.of(scan)
+        inputs = scan.u, scan.delta, scan.a_log, scan.b, scan.c, scan.state
+        self._operands = ScanOperands(
+            tuple(map(view, (*inputs, scan.skip, scan.delta_bias, scan.gate, out))),
+            (size.length, size.groups, size.channels // size.groups, size.channels // size.heads),
+            scan.delta_limit,
+        )
+
+    def plain(self, kernels: str, target: Target) -> None:
+        size, shared_decay = self._size, self._decays == 1
+        match plans.scan_kernel(size.states, shared_decay, size.length, kernels):
+            case "scan_step":
+                plan = plans.scan_step(size.states, shared_decay, size.sequences * size.channels)
+                self._runtime.launch(plan, self._operands, size.sequences)
+            case "scan_chunks":
+                self._by_chunks(target)
+            case _:
+                groups = size.sequences * size.groups, size.channels // size.groups
+                self._runtime.launch(plans.scan(size.states, shared_decay, *groups), self._operands)
+
+    def _by_chunks(self, target: Target) -> None:
+        runtime, size, operands = self._runtime, self._size, self._operands
+        count = size.sequences * ceil_div(size.length, CHUNK)
+        prepare = plans.prepare_chunks(size.states)
+        chunk_bytes, step_bytes = plans.chunk_bytes(size.states)
+        with runtime.memory.scope():
+            chunks = runtime.pointer(count * size.groups * chunk_bytes)
+            steps = runtime.pointer(count * size.heads * step_bytes)
+            each_token = over(prepare, count * size.heads * CHUNK)
+            runtime.launch(each_token, operands, steps, count * size.heads, kernel="chunk_steps")
+            each_chunk = Plan(prepare, count * size.groups, BLOCK_THREADS)
+            runtime.launch(each_chunk, operands, chunks, kernel="split_chunks")
+            heads = size.sequences * size.heads, size.channels // size.heads
+            runtime.launch(plans.scan_chunks(size.states, *heads, target), operands, chunks, steps)
+
+    def after_linear(
+        self, x: DeviceTensor, matrix: DeviceMatrix, bias: DeviceTensor | None
+    ) -> bool:
+        """Says whether one kernel could do both. If not, it has done nothing."""
+        size = self._size
+        plan = plans.linear_and_scan(matrix.tiling, size.states, size.sequences)
+        if plan is None or (size.heads, self._decays) != (size.channels, size.states):
+            return False
+        self._runtime.launch(plan, matrix, x, bias, self._operands)
+        return True
+
+    def rounded(self, rounding: StateRounding) -> None:
+        size, element = self._size, rounding.storage.element
+        choices = RoundingOperands(
+            (rounding.key or 0, rounding.first_token),
+            rounding.key is not None,
+            (value_limit(element), *level_limits(element)),
+        )
+        plan = plans.rounded_scan(rounding.storage, size.states, size.sequences * size.channels)
+        self._runtime.launch(plan, self._operands, choices, size.sequences, self._decays)
