@@ -4,10 +4,11 @@ import os
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from dtypesweep.arguments import option
 from dtypesweep.arrays import Array
@@ -169,7 +170,12 @@ class _LanguageEvaluator(Evaluator):
     def _run(self, model: StoredModel, state_format: StateFormat | None) -> Evaluation:
         weights = MountedWeights(self._backend, model, hashing=True)
         network, sample = self._sampled(weights, state_format)
-        with closing(hidden_passes(network, self._schedule, self._tokens)) as passes:
+        # Between a sample's small products, BLAS's idle threads spin on cores that decoding needs.
+        only_samples = self._verify == "sample" and self._backend.identity.backend != "cpu"
+        with (
+            threadpool_limits(1, "blas") if only_samples else nullcontext(),
+            closing(hidden_passes(network, self._schedule, self._tokens)) as passes,
+        ):
             scores = np.concatenate([self._score(network, *each) for each in passes])
         verdict = sample.verdict if sample else None
         return Evaluation(scores.reshape(self._tokens.shape), weights.digest(), verdict)

@@ -15,6 +15,8 @@ SCAN_TOLERANCE = 1e-4
 SOFTMAX_TOLERANCE = 1e-4
 # A float32 exponential is good to two units in the last place, which just under 1 is this share.
 DECAY_ROUNDING = 2.0**-23
+# What needs no state is worked out for a span of tokens at once, since each NumPy call is slow.
+_STATES_IN_A_SPAN = 1 << 14
 
 
 def wide(array: Array) -> Array:
@@ -88,10 +90,15 @@ def recurrence(
     a = -np.exp(wide(a_log))
     b, c = (wide(mixer).reshape(*u.shape[:-1], -1, states) for mixer in (b, c))
     y = np.empty(u.shape)
-    for t in range(tokens):
-        decay = np.exp(step[..., t, :, None] * a + decay_error)[..., head, :]
-        h = decay * h + (step[..., t, head] * u[..., t, :])[..., None] * b[..., t, group, :]
-        y[..., t, :] = np.einsum("...cn,...cn->...c", h, c[..., t, group, :])
+    span = max(1, _STATES_IN_A_SPAN // h.size)
+    for t in (slice(first, first + span) for first in range(0, tokens, span)):
+        decays = np.exp(step[..., t, :, None] * a + decay_error)[..., head, :]
+        # Each token's Δ u B, which the loop turns into its state.
+        hs = (step[..., t, head] * u[..., t, :])[..., None] * b[..., t, group, :]
+        for decay, next_h in zip(np.moveaxis(decays, -3, 0), np.moveaxis(hs, -3, 0), strict=True):
+            next_h += decay * h
+            h = next_h
+        y[..., t, :] = np.einsum("...cn,...cn->...c", hs, c[..., t, group, :])
     return y, h
 
 

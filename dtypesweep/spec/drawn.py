@@ -51,7 +51,9 @@ def seeded_master(name: str, architecture: Architecture, seed: int) -> Master:
             )
             return values.astype(np.float32, copy=False).reshape(-1, columns)
 
-        return MasterTensor(tensor_name, shape, reader, keep)
+        # The tensors that no dtype changes are small, and every dtype's run reads them.
+        swept = architecture.tensors[tensor_name].swept
+        return MasterTensor(tensor_name, shape, reader, keep or not swept)
 
     tensors = {key: tensor(key, shape) for key, shape in shapes.items()}
     return Master(name, name, architecture, tensors, random=True)
