@@ -75,7 +75,7 @@ class HostTimed(Recording):
 
 class GenericBackend(GenericOperators[T, M]):
     identity: Identity
-    # The sets of linear kernels that this device can run.
+    # The sets of kernels that this device can run.
     kernel_sets: tuple[str, ...] = ("portable",)
     # How much to do at once: tokens through a layer, and logits.
     piece_tokens: int
@@ -87,7 +87,7 @@ class GenericBackend(GenericOperators[T, M]):
 
     @property
     def kernels(self) -> str:
-        """Names the set of linear kernels in use."""
+        """Names the set of kernels in use."""
         return "portable"
 
     def with_kernels(self, kernels: str) -> Self:

@@ -9,7 +9,7 @@ VENDORS = {
     "cuda": "CUDA",
 }
 BACKENDS = (*VENDORS, "cpu")
-# The two sets of linear kernels: plain float32 arithmetic, or matrix cores.
+# The two sets of kernels: plain float32 arithmetic, or matrix cores.
 KERNEL_SETS = ("portable", "matrix")
 
 

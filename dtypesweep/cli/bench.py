@@ -38,7 +38,7 @@ def _plan(chosen: dict[str, Any]) -> "BenchPlan":
     options.refuse(f"to --op {op}", *options.INPUT, "model", "revision", "overrides")
     check_seed(seed := chosen["seed"] or 0)
     if op == "scan":
-        options.refuse("to --op scan", "dtypes", "scale", "fit", "tokens", "kernels")
+        options.refuse("to --op scan", "dtypes", "scale", "fit", "tokens")
         if chosen["heads"] is None:
             options.refuse("without --heads", "groups")
         shape = tuple(_counts("--shape", chosen["shape"] or "1x2048x5120"))

@@ -1,4 +1,4 @@
-"""Rounds a recurrent state to a dtype and back, as kernels/operators/rounded_scan.hip does."""
+"""Rounds a recurrent state to a dtype and back, as the rounded_scan kernel does."""
 
 import numpy as np
 

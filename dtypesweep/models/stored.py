@@ -6,7 +6,13 @@ from fnmatch import fnmatchcase
 
 from dtypesweep.arguments import option
 from dtypesweep.arrays import Array
-from dtypesweep.backends.shapes import EmbedShape, EncodeShape, LinearShape, Shape
+from dtypesweep.backends.shapes import (
+    EmbedShape,
+    EncodeShape,
+    LinearAndScanShape,
+    LinearShape,
+    Shape,
+)
 from dtypesweep.errors import InputError
 from dtypesweep.formats.codec import Encoded, Encoder
 from dtypesweep.formats.registry import DType, find_dtype
@@ -97,6 +103,18 @@ class StoredModel:
                 shapes.append(EmbedShape(storage))
             if name != embedding or name == self.master.head:
                 shapes.append(LinearShape(storage, tokens, *self.master.tensors[name].shape))
+        return list(dict.fromkeys(shapes))
+
+    def fused_shapes(self, sequences: int) -> list[Shape]:
+        """Lists what decoding will ask besides `shapes`."""
+        shapes: list[Shape] = []
+        tensors = self.master.tensors
+        for name in self.master.matrices:
+            storage, (rows, columns) = self.storages[name], tensors[name].shape
+            if taps := tensors.get(name.removesuffix("in_proj.weight") + "conv1d.weight"):
+                shapes.append(LinearShape(storage, sequences, rows, columns, None, taps.shape[1]))
+            if a_log := tensors.get(name.removesuffix("dt_proj.weight") + "A_log"):
+                shapes.append(LinearAndScanShape(storage, columns, a_log.shape[1]))
         return list(dict.fromkeys(shapes))
 
 

@@ -11,7 +11,8 @@ constexpr int MATRIX_CORE_ROWS = 16;
 // A slice is 8 values of each quarter, which feed two instructions.
 constexpr int SLICE = 8;
 
-// One quarter's part of a slice. Word i holds values i and i + 4, and `half` picks a fragment.
+// One quarter's part of a slice. Word i holds values i and i + 4, and the argument `half`
+// picks the first or the second fragment.
 typedef Words<4> FragmentPair;
 
 #include "vendors/VENDOR/matrix_cores.h"

@@ -4,6 +4,7 @@ import pytest
 
 from dtypesweep.backends.base import HostTimed
 from dtypesweep.backends.cpu import CpuBackend
+from dtypesweep.backends.shapes import LinearAndScanShape
 from dtypesweep.commands.bench import timed_runs
 from dtypesweep.models.language import Piece
 from tests.helpers import CHECKPOINTS
@@ -55,6 +56,14 @@ def test_mamba2s_scan_and_step(backend, bench, length):
     floats_a_token, state_floats = 3 * 48 + 6 + 2 * 3 * 128, 48 * 128
     assert row["bytes_moved"] == 4 * 2 * (length * floats_a_token + 2 * state_floats)
     assert (row["status"], row["tokens"]) == ("pass", 2 * length)
+
+
+def test_decodings_fused_kernels_are_announced_for_compiling(bench, monkeypatch):
+    shapes = []
+    monkeypatch.setattr(CpuBackend, "expect", lambda self, expected: shapes.extend(expected))
+    bench("--model", CHECKPOINTS["mamba"], "--seq-len", 4, "--dtype", "int4", "--backend", "cpu")
+    assert [(s.tokens, s.rows) for s in shapes if getattr(s, "conv_taps", 0) == 4] == [(1, 512)]
+    assert [s.states for s in shapes if isinstance(s, LinearAndScanShape)] == [16]
 
 
 def test_a_step_that_forgets_its_state_is_not_timed(bench, monkeypatch):

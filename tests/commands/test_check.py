@@ -8,7 +8,7 @@ from dtypesweep.backends.cpu import CpuBackend
 from dtypesweep.backends.gpu.cuda import nvidia_target
 from dtypesweep.backends.gpu.layout import WARP, Tiling
 from dtypesweep.backends.gpu.linear_plans import Product, linear
-from dtypesweep.backends.gpu.programs import catalogue
+from dtypesweep.backends.gpu.programs import catalogue, programs_for
 from dtypesweep.backends.gpu.rocm import amd_target
 from dtypesweep.commands.check.suite import OPS, select
 from dtypesweep.errors import BackendError
@@ -61,6 +61,18 @@ def test_every_linear_variant_loops_over_groups_and_is_split(target, processors)
         wanted = {variant(p) for p in catalogue(target, storages) if p.file.startswith("linear")}
         wanted -= {("linear_and_scan", None, None, None)}
         assert wanted <= reached, dtype.name
+
+
+def test_the_default_check_reaches_linear_single_at_every_length_and_with_a_convolution():
+    target = nvidia_target("sm_90")
+    jobs = select(select_dtypes("all"), ["linear", "step"])
+    shapes = [
+        shape for case, _ in jobs if case.dtype == "int4" for shape in OPS[case.op].shapes(case)
+    ]
+    programs = programs_for(shapes, target, 132, "matrix")
+    variants = [dict(p.definitions) for p in programs if p.file == "linear_single"]
+    assert {int(each["MOST_K_TILES"]) for each in variants} == {24, 48, 72}
+    assert {int(each["CONV_TAPS"]) for each in variants} == {0, 4}
 
 
 def break_rotary(monkeypatch, damage):

@@ -125,6 +125,13 @@ def test_bench_verifies_but_shows_no_time():
     assert report["bandwidth_gb_per_second"] is None
 
 
+@pytest.mark.parametrize(("kernels", "kernel"), [("portable", "scan"), ("matrix", "scan_chunks")])
+def test_bench_takes_either_of_mamba2s_scans(tmp_path, kernels, kernel):
+    sizes, calls = ("--shape", "1x33x16", "--heads", 1), tmp_path / "calls.json"
+    on_rocm("gfx942", "bench", "--op", "scan", *sizes, "--kernels", kernels, HIPSIM_REPORT=calls)
+    assert {"scan", "scan_chunks"} & {*json.loads(calls.read_text())["kernels"]} == {kernel}
+
+
 def test_a_model_larger_than_the_device_streams():
     inputs = "--model", CHECKPOINTS["mamba"], "--seq-len", 2, "--dtype", "complex128"
     (row,) = on_rocm("gfx1100", *inputs, HIPSIM_MEMORY=3_000_000)["results"]

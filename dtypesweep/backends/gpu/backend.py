@@ -281,7 +281,7 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
         self._launch(plans.conv(taps, *sizes), x, weight, bias, state, out, *sizes)
 
     def scan(self, scan: Scan[DeviceTensor], out: DeviceTensor) -> None:
-        ScanLaunch(self.runtime, scan, out).plain(self.kernels, self.device.target)
+        ScanLaunch(self.runtime, scan, out).unrounded(self.kernels, self.device.target)
 
     def rounded_scan(
         self, scan: Scan[DeviceTensor], rounding: StateRounding, out: DeviceTensor

@@ -23,8 +23,11 @@ from dtypesweep.formats.storage import Storage
 _SINGLE_VARIANTS = "elementwise", "stream", "rmsnorm", "rotary", "score", "gram", "route"
 # (states, shared decay) of the smoke block, Mamba and Mamba-2.
 _SCANS = (1, True), (16, False), (128, True)
-# (tokens, rows) that lead a device of this many processors to every variant of a linear kernel.
-_LINEARS = (1, 8), (1, 2048), (1, 65536), (16, 4096), (2048, 4096)
+# (tokens, rows, columns) that lead a device of this many processors to every linear variant.
+_LINEARS = [(1, 8, 4096), (1, 65536, 4096), (16, 4096, 4096), (2048, 4096, 4096)]
+_LINEARS += [(1, 2048, columns) for columns in (2048, 4096, 8192)]
+# The in_proj of mamba-130m and of larger models, which decoding fuses with the convolution.
+_CONVOLVED = (1, 3072, 768), (1, 8192, 2048)
 _PROCESSORS = 128
 
 
@@ -90,8 +93,8 @@ def catalogue(target: Target, storages: Iterable[Storage]) -> dict[Program, str 
     for storage in storages:
         shapes = [EncodeShape(storage), EmbedShape(storage), LinearAndScanShape(storage, 256, 16)]
         for kernels in "portable", "matrix":
-            shapes += [LinearShape(storage, *sizes, 4096, kernels) for sizes in _LINEARS]
-            shapes.append(LinearShape(storage, 1, 8192, 2048, kernels, conv_taps=4))
+            shapes += [LinearShape(storage, *sizes, kernels) for sizes in _LINEARS]
+            shapes += [LinearShape(storage, *sizes, kernels, conv_taps=4) for sizes in _CONVOLVED]
         for program in programs_for(shapes, target, _PROCESSORS, "portable"):
             decodes = "FORMAT" in dict(program.definitions)
             programs.setdefault(program, storage.dtype.name if decodes else None)

@@ -27,7 +27,7 @@ class ScanLaunch:
             scan.delta_limit,
         )
 
-    def plain(self, kernels: str, target: Target) -> None:
+    def unrounded(self, kernels: str, target: Target) -> None:
         size, shared_decay = self._size, self._decays == 1
         match plans.scan_kernel(size.states, shared_decay, size.length, kernels):
             case "scan_step":

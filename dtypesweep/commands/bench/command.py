@@ -85,7 +85,8 @@ def model_plan(workload: Workload, dtypes: list[DType]) -> BenchPlan:
 
     def shapes(dtype: DType) -> list[Shape]:
         model = recipe.model(dtype)
-        return model.shapes(tokens.size) + model.shapes(len(tokens))
+        decoding = model.shapes(len(tokens)) + model.fused_shapes(len(tokens))
+        return model.shapes(tokens.size) + decoding
 
     @functools.cache
     def calibrator(backend: Backend) -> Calibrator:

@@ -20,16 +20,13 @@ _MARGINS = 19, 5
 
 
 def _cases(dtype: DType, first: bool) -> Iterator[Case]:
-    # (kernels, tokens, rows, taps), the last two of which no kernel fuses.
-    convs = (
-        ("portable", 3, 77, 4),
-        ("portable", 1, 77, 2),
-        ("matrix", 2, 1029, 4),
-        ("portable", 1, 77, 1),
-        ("portable", 9, 77, 4),
-    )
-    for kernels, tokens, rows, taps in convs if first else ():
-        sizes = {"tokens": tokens, "rows": rows, "columns": 300, "taps": taps}
+    # (tokens, taps), the last two of which no kernel fuses.
+    small = ((3, 4), (1, 2), (1, 1), (9, 4)) if first else ()
+    convs = [("portable", tokens, 77, 300, taps) for tokens, taps in small]
+    # This reaches linear_single, in its variant for the longest rows.
+    convs += [("matrix", 2, 1029, 6200, 4)] * (dtype.bits <= 4)
+    for kernels, tokens, rows, columns, taps in convs:
+        sizes = {"tokens": tokens, "rows": rows, "columns": columns, "taps": taps}
         yield dtype_case("step", dtype, "group:48", kernels, then="conv", **sizes)
     # (tokens, columns, states), the last of which is too wide to fuse.
     scans = (3, 161, 16), (1, 5, 7), (2, 257, 16)

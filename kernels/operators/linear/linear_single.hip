@@ -103,7 +103,7 @@ DEVICE void add_k_tile(const Fetched& weights, const StagedKTile& staged, float*
 
 // `splits` waves share each 16 of the block's rows.
 KERNEL(MOST_WAVES* WAVE, 1)
-linear_single(Packed matrix, View x, Epilogue epilogue, ConvStep conv, int tokens, int splits) {
+linear_single(Packed matrix, View x, Epilogue epilogue, ConvOperands conv, int tokens, int splits) {
   __shared__ StagedKTile staged[MOST_K_TILES];
   __shared__ float wave_sums[MOST_WAVES][WAVE_ROWS];
   __shared__ RowOperands row_operands[MOST_TILES * WAVE_ROWS];

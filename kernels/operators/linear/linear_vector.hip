@@ -49,7 +49,8 @@ DEVICE void accumulate(const Fetched& weights, int run, const float* inputs, flo
 }
 
 KERNEL(MOST_WARPS* WARP, 1)
-linear_vector(Packed matrix, View x, Epilogue epilogue, ConvStep conv, int tokens, int fits_cache) {
+linear_vector(Packed matrix, View x, Epilogue epilogue, ConvOperands conv, int tokens,
+              int fits_cache) {
   alignas(16) __shared__ float staged[MOST_WARPS][QUARTERS * QUARTER_STRIDE];
   __shared__ float warp_sums[MOST_WARPS][BLOCK_ROWS];
   __shared__ RowOperands row_operands[BLOCK_ROWS];

@@ -5,7 +5,7 @@
 constexpr int PAST = CONV_TAPS ? CONV_TAPS - 1 : 1;
 
 // Rows from `first` on are the channels of operators/conv.hip.
-struct ConvStep {
+struct ConvOperands {
   View weight, bias, state, out;
   int first, channels;
 };
@@ -17,7 +17,7 @@ struct alignas(16) RowOperands {
 
 struct RowFinish {
   const Epilogue& finish;
-  const ConvStep& conv;
+  const ConvOperands& conv;
   int token, row;
 
   DEVICE void prefetch_operands() const {
