@@ -71,7 +71,7 @@ def test_the_default_check_reaches_linear_single_at_every_length_and_with_a_conv
     ]
     programs = programs_for(shapes, target, 132, "matrix")
     variants = [dict(p.definitions) for p in programs if p.file == "linear_single"]
-    assert {int(each["MOST_K_TILES"]) for each in variants} == {24, 48, 72}
+    assert {int(each["MOST_K_TILES"]) for each in variants} == {24, 48}
     assert {int(each["CONV_TAPS"]) for each in variants} == {0, 4}
 
 

@@ -33,8 +33,9 @@ _SINGLE_BITS = 4
 # linear_single's blocks have 16 rows or more, too many for a shorter matrix to fill the chip.
 _LEAST_SINGLE_ROWS = 1024
 _MOST_SINGLE_TILES = 8
-# It holds a token in shared memory, and each of these sizes is a variant.
-_SINGLE_K_TILES = 24, 48, 72
+# It holds a token in shared memory, and each of these sizes is a variant. With more, CDNA would
+# hold one block at a time.
+_SINGLE_K_TILES = 24, 48
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ _SINGLE_VARIANTS = "elementwise", "stream", "rmsnorm", "rotary", "score", "gram"
 _SCANS = (1, True), (16, False), (128, True)
 # (tokens, rows, columns) that lead a device of this many processors to every linear variant.
 _LINEARS = [(1, 8, 4096), (1, 65536, 4096), (16, 4096, 4096), (2048, 4096, 4096)]
-_LINEARS += [(1, 2048, columns) for columns in (2048, 4096, 8192)]
+_LINEARS += [(1, 2048, columns) for columns in (2048, 4096)]
 # The in_proj of mamba-130m and of larger models, which decoding fuses with the convolution.
 _CONVOLVED = (1, 3072, 768), (1, 8192, 2048)
 _PROCESSORS = 128

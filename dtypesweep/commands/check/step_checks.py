@@ -22,11 +22,11 @@ _MARGINS = 19, 5
 def _cases(dtype: DType, first: bool) -> Iterator[Case]:
     # (tokens, taps), the last two of which no kernel fuses.
     small = ((3, 4), (1, 2), (1, 1), (9, 4)) if first else ()
-    convs = [("portable", tokens, 77, 300, taps) for tokens, taps in small]
-    # This reaches linear_single, in its variant for the longest rows.
-    convs += [("matrix", 2, 1029, 6200, 4)] * (dtype.bits <= 4)
-    for kernels, tokens, rows, columns, taps in convs:
-        sizes = {"tokens": tokens, "rows": rows, "columns": columns, "taps": taps}
+    convs = [("portable", tokens, 77, taps) for tokens, taps in small]
+    # With this many rows and few bits, it is linear_single's.
+    convs += [("matrix", 2, 1029, 4)] * (dtype.bits <= 4)
+    for kernels, tokens, rows, taps in convs:
+        sizes = {"tokens": tokens, "rows": rows, "columns": 300, "taps": taps}
         yield dtype_case("step", dtype, "group:48", kernels, then="conv", **sizes)
     # (tokens, columns, states), the last of which is too wide to fuse.
     scans = (3, 161, 16), (1, 5, 7), (2, 257, 16)
