@@ -12,7 +12,7 @@ MATRIX_CORE_ROWS = 16
 CHUNK = 32
 # With fewer states a chunk's own products are most of the work, and more would not fit a block.
 _CHUNKED_STATES = range(33, 257)
-_STEP_LANE_STATES = 4
+_LANE_STATES = 4
 _FUSED_STATES = 32
 _FUSED_SEQUENCES = 16
 BLOCK_THREADS = 256
@@ -58,9 +58,14 @@ def scan_kernel(states: int, shared_decay: bool, length: int, kernels: str) -> s
     return "scan_chunks" if by_chunks and states in _CHUNKED_STATES else "scan"
 
 
+def _channel_lanes(states: int) -> int:
+    """Counts the threads that share a channel's states: a power of two, within one warp."""
+    return min(WARP, 1 << (ceil_div(states, _LANE_STATES) - 1).bit_length())
+
+
 def scan_step(states: int, shared_decay: bool, channels: int) -> Plan:
     """`channels` counts those of every sequence."""
-    lanes = min(WARP, 1 << (ceil_div(states, _STEP_LANE_STATES) - 1).bit_length())
+    lanes = _channel_lanes(states)
     program = Program.of("scan_step", STATE=states, LANES=lanes, SHARED_DECAY=int(shared_decay))
     return Plan(program, ceil_div(channels * lanes, BLOCK_THREADS), BLOCK_THREADS)
 
@@ -108,7 +113,7 @@ def scan_chunks(states: int, heads: int, head_channels: int, target: Target) -> 
 
 def rounded_scan(storage: Storage, states: int, channels: int) -> Plan:
     """`channels` counts those of every sequence."""
-    lanes = min(WARP, 1 << (ceil_div(states, 4) - 1).bit_length())
+    lanes = _channel_lanes(states)
     program = Program.of(
         "rounded_scan", FORMAT=storage.element.device_type, STATE=states, LANES=lanes
     )
