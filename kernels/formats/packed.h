@@ -88,7 +88,11 @@ struct RowCursor {
     return run;
   }
 
-  DEVICE Affine affine(u32 column) const { return Scaling::affine(scales, group_of(column)); }
+  DEVICE Scaling::Stored stored_scales(u32 column) const {
+    return Scaling::fetch(scales, group_of(column));
+  }
+
+  DEVICE Affine affine(u32 column) const { return Scaling::decode(stored_scales(column)); }
 };
 
 struct Packed {

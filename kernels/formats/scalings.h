@@ -1,5 +1,6 @@
 // One type for each way of storing scales, the twins of dtypesweep/formats/scalings.py and
-// block_scalings.py. `affine` gives the scale and offset of one group of a row.
+// block_scalings.py. `fetch` loads what is stored for one group of a row, and `decode` makes its
+// scale and offset from that. They are apart so that a kernel can work while the loads arrive.
 
 struct Affine {
   float scale, offset;
@@ -44,9 +45,18 @@ struct ByRange {
   typedef typename Element::Scale Word;
   static constexpr bool STORES_OFFSETS = Element::OFFSET;
 
-  static DEVICE Affine affine(RowScales<Word> row, u32 group) {
-    if (!Element::SCALED) return {1.0f, 0.0f};
-    return {Element::factor(row[group]), STORES_OFFSETS ? row.offsets[group * TILE_ROWS] : 0.0f};
+  struct Stored {
+    Word scale;
+    float offset;
+  };
+
+  static DEVICE Stored fetch(RowScales<Word> row, u32 group) {
+    if (!Element::SCALED) return {};
+    return {row[group], STORES_OFFSETS ? row.offsets[group * TILE_ROWS] : 0.0f};
+  }
+
+  static DEVICE Affine decode(Stored stored) {
+    return {Element::SCALED ? Element::factor(stored.scale) : 1.0f, stored.offset};
   }
 };
 
@@ -58,9 +68,17 @@ struct InWords {
 
 template <bool OFFSET>
 struct HalfScale : InWords<u16> {
-  static DEVICE Affine affine(RowScales<u16> row, u32 group) {
-    if (!OFFSET) return {half_to_float(row[group]), 0.0f};
-    return {half_to_float(row[2 * group]), half_to_float(row[2 * group + 1])};
+  struct Stored {
+    u32 scale, offset;
+  };
+
+  static DEVICE Stored fetch(RowScales<u16> row, u32 group) {
+    if (!OFFSET) return {row[group]};
+    return {row[2 * group], row[2 * group + 1]};
+  }
+
+  static DEVICE Affine decode(Stored stored) {
+    return {half_to_float(stored.scale), OFFSET ? half_to_float(stored.offset) : 0.0f};
   }
 };
 
@@ -71,23 +89,44 @@ struct TwoLevel : InWords<u16> {
   static constexpr int ENTRY_BITS = SCALE_BITS + OFFSET_BITS;
   static constexpr int WORDS = HALVES + GROUPS * ENTRY_BITS / 16;
 
-  static DEVICE Affine affine(RowScales<u16> row, u32 group) {
+  // The entry starts at bit `shift` of its first word.
+  struct Stored {
+    u32 first_word, last_word, shift, unit, offset_unit;
+  };
+
+  static DEVICE Stored fetch(RowScales<u16> row, u32 group) {
     const u32 block = group / GROUPS * WORDS, bit = group % GROUPS * ENTRY_BITS;
-    u32 entry = row[block + HALVES + bit / 16];
+    Stored stored = {row[block + HALVES + bit / 16]};
     // An entry that ends in its first word reads that again, so that none reads past the block.
-    if (16 % ENTRY_BITS) entry |= (u32)row[block + HALVES + (bit + ENTRY_BITS - 1) / 16] << 16;
-    entry >>= bit % 16;
-    const float unit = half_to_float(row[block]);
+    if (16 % ENTRY_BITS) stored.last_word = row[block + HALVES + (bit + ENTRY_BITS - 1) / 16];
+    stored.shift = bit % 16;
+    stored.unit = row[block];
+    if (OFFSET_BITS) stored.offset_unit = row[block + 1];
+    return stored;
+  }
+
+  static DEVICE Affine decode(Stored stored) {
+    const u32 entry = (stored.first_word | stored.last_word << 16) >> stored.shift;
+    const float unit = half_to_float(stored.unit);
     if (!OFFSET_BITS)
       return {unit * ((int)(entry << (32 - SCALE_BITS)) >> (32 - SCALE_BITS)), 0.0f};
     const u32 offset = entry >> SCALE_BITS & ((1 << OFFSET_BITS) - 1);
-    return {unit * (entry & ((1 << SCALE_BITS) - 1)), -(half_to_float(row[block + 1]) * offset)};
+    const float scale = unit * (entry & ((1 << SCALE_BITS) - 1));
+    return {scale, -(half_to_float(stored.offset_unit) * offset)};
   }
 };
 
 struct Fp8Scale : InWords<u8> {
-  static DEVICE Affine affine(RowScales<u8> row, u32 group) {
-    const u32 code = row[group];
-    return {Minifloat<4, 3, 7, NAN_AT_TOP>::level(&code, 0) * row.tensor_scale, 0.0f};
+  struct Stored {
+    u32 code;
+    float tensor_scale;
+  };
+
+  static DEVICE Stored fetch(RowScales<u8> row, u32 group) {
+    return {row[group], row.tensor_scale};
+  }
+
+  static DEVICE Affine decode(Stored stored) {
+    return {Minifloat<4, 3, 7, NAN_AT_TOP>::level(&stored.code, 0) * stored.tensor_scale, 0.0f};
   }
 };

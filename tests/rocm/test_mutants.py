@@ -36,8 +36,8 @@ MUTANTS = {
     "the first K-tile's scales": (
         "linear",
         "linear_tiled.hip",
-        "cursor.affine(column)",
-        "cursor.affine(column % K_TILE)",
+        "cursor.stored_scales(column)",
+        "cursor.stored_scales(column % K_TILE)",
         WRONG,
     ),
     "the first token's factor for all": (

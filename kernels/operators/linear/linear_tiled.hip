@@ -6,8 +6,7 @@
 //     |<-------- quarter 0 -------->|<-------- quarter 1 -------->|<-------- quarter 2 ...
 //     | step 0 |   1  |   2  |   3  | step 0 |   1  |   2  |   3  | step 4 |   5  ...
 //
-// The next step's loads are in flight while a step is summed. Only a scale that must be decoded,
-// as a block format's must, is waited for at once.
+// The next step's loads are in flight while a step is summed.
 
 #include "common/portable.h"
 #include "formats/packed.h"
@@ -46,7 +45,7 @@ DEVICE int input_token(int i) { return i * (SIDE / STRIP) + threadIdx.x % SIDE /
 // One thread's share of a step, on its way from memory to the slabs.
 struct Fetched {
   Run run;
-  Affine affine;
+  Scaling::Stored scales;
   float inputs[STRIP];
   bool is_padding;
 
@@ -56,7 +55,7 @@ struct Fetched {
     if (step % STEPS_PER_RUN == 0) {
       run = cursor.run(column / K_TILE * RUNS_PER_K_TILE + column % QUARTER / RUN);
     }
-    if (step % (SEGMENT / STRIP) == 0) affine = cursor.affine(column);
+    if (step % (SEGMENT / STRIP) == 0) scales = cursor.stored_scales(column);
   }
 
   // A place outside is read from the edge, so that no branch parts the loads.
@@ -71,6 +70,7 @@ struct Fetched {
 
   DEVICE void store(u32 step, Slab& weight_slab, Slab& input_slab) const {
     const int first = threadIdx.x / SIDE * STRIP;
+    const Affine affine = Scaling::decode(scales);
     // A copy for each part of the run, because a decoder needs a constant place.
     UNROLL for (int part = 0; part < STEPS_PER_RUN; ++part) {
       if (part != step % STEPS_PER_RUN) continue;
