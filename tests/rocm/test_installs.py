@@ -72,8 +72,8 @@ def test_hip_7_2_gets_a_warning_where_graphs_are_used(op, warnings):
 
 def test_long_rows_hold_their_tolerance_when_the_cores_round_down(tmp_path):
     # float32 takes the most products, and so has the most roundings to add up.
-    options = "--op", "linear", "--dtype", "float32,uint4", "--kernels", "matrix", "--iterations", 1
-    rows = on_rocm("gfx1201", "check", *options, HIPSIM_ROUND_DOWN=1)["results"]
+    options = "--op", "linear", "--dtype", "float32", "--kernels", "matrix", "--iterations", 1
+    rows = on_rocm("gfx1201", "check", *options, "--dtype", "uint4", HIPSIM_ROUND_DOWN=1)["results"]
     long_rows = [row for row in rows if row["name"].endswith(("=16384", "=32768"))]
     assert len(long_rows) == 5
     assert max(row["error"] for row in long_rows) < 2e-6

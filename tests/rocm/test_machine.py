@@ -83,9 +83,9 @@ def test_the_recipe_catches_a_slight_fault_and_a_gpu_that_has_gone(tmp_path):
     before, after = re.findall(r"```sh\n(.*?)```", section, re.S)[:2]
 
     def follow(recipe, product=ROOT, devices="gfx942,gfx942"):
-        # Only one operator, as the whole suite takes minutes on the simulator.
+        # Only one quick operator, as the whole suite takes minutes on the simulator.
         function = f"""dtypesweep() {{
-            [ "$1" = check ] && set -- "$@" --op rmsnorm --iterations 1
+            [ "$1" = check ] && set -- "$@" --op rotary --iterations 1
             "{sys.executable}" -P -m dtypesweep "$@"
         }}; """
         settings = {"PYTHONPATH": str(product), "CUDA_VISIBLE_DEVICES": ""}
@@ -99,8 +99,8 @@ def test_the_recipe_catches_a_slight_fault_and_a_gpu_that_has_gone(tmp_path):
     assert ElementTree.parse(tmp_path / "compare.xml").getroot().get("failures") == "1"
     assert follow(after, devices="none").returncode == 3
 
-    change = "factor = 1.0f /", "factor = 1.001f /"
-    faulty = with_a_changed_kernel(tmp_path / "faulty", "rmsnorm.hip", *change)
+    change = "column) = value;", "column) = 1.001f * value;"
+    faulty = with_a_changed_kernel(tmp_path / "faulty", "rotary.hip", *change)
     assert follow(after, faulty).returncode == 1
     rows = json.loads((tmp_path / "after.json").read_text())["results"]
     assert {row["status"] for row in rows} == {"fail"}
