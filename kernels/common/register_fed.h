@@ -25,7 +25,8 @@ DEVICE Inputs arrange_inputs(const FragmentPair* by_fragment) {
   return inputs;
 }
 
-DEVICE void multiply(const FragmentPair* weights, const Inputs& inputs, int half, float* sums) {
+DEVICE void multiply(const FragmentPair* weights, const Inputs& inputs, int half, float* sums,
+                     bool /* sums_are_zeros */ = false) {
   multiply(weights, inputs.at, half, sums);
 }
 

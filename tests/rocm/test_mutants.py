@@ -61,6 +61,13 @@ MUTANTS = {
         "term = INPUT_TERMS - 2;",
         WRONG,
     ),
+    "a last band taken for a whole one": (
+        "linear",
+        "split_k.h",
+        "row_block = in_band / band_width",
+        "row_block = in_band / BAND",
+        WRONG,
+    ),
     "a stage that lands on the one being read": (
         "linear",
         "stream_by_threads.h",

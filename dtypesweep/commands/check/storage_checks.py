@@ -85,6 +85,8 @@ def cases(dtype: DType, first: bool) -> Iterator[Case]:
             "linear", dtype, "channel", kernels, tokens=64, rows=48, columns=32, relu=True
         )
         shapes = [(tokens, 33, 63) for tokens in (*range(1, 10), 31, 32, 33)]
+        # Several blocks of rows, in a whole band of tokens and a narrower one.
+        shapes += [(2177, 257, 5)]
         # With rows of whole blocks, these two would be too large.
         shapes += [(9, PAST_A_GRID_SIDE, 3), (PAST_A_GRID_SIDE, 3, 5)] * (dtype.scaling.block == 1)
         for tokens, rows, columns in shapes if first else ():

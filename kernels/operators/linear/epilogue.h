@@ -23,9 +23,13 @@ struct Epilogue {
     if (bias) add(bias, 0);
     UNROLL for (int i = 0; i < COUNT; ++i) sums[i] = rectified(sums[i]);
     if (residual) add(residual, last.token);
+    // Places lie at fixed distances from the first, so only its address is costly to work out.
+    const Place first = place_of(0);
+    const View from_first = {out.address(first.token, first.row), out.stride};
     UNROLL for (int i = 0; i < COUNT; ++i) {
       const Place place = place_of(i);
-      if (place.token <= last.token && place.row <= last.row) out(place.token, place.row) = sums[i];
+      float* target = from_first.address(place.token - first.token, place.row - first.row);
+      if (place.token <= last.token && place.row <= last.row) *target = sums[i];
     }
   }
 

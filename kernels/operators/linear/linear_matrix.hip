@@ -34,7 +34,8 @@ struct WaveSums {
 };
 
 // Products of two small terms are below float32's precision, and are left out.
-DEVICE void multiply_slice(Terms weights, const FragmentPair* slice, WaveSums& sums) {
+DEVICE void multiply_slice(Terms weights, const FragmentPair* slice, bool from_zero,
+                           WaveSums& sums) {
   UNROLL for (int i = 0; i < sizeof weights / 4; ++i) settle(((u32*)&weights)[i]);
   begin_batch();
   UNROLL for (int term = INPUT_TERMS - 1; term >= 0; --term) {
@@ -42,7 +43,9 @@ DEVICE void multiply_slice(Terms weights, const FragmentPair* slice, WaveSums& s
       const Inputs inputs = load_inputs(slice, term * TERM_SLOTS + t * TILE_SLOTS);
       UNROLL for (int w = 0; w < WEIGHT_TERMS && w + term < INPUT_TERMS; ++w) {
         UNROLL for (int i = 0; i < 2 * ROW_TILES; ++i) {
-          multiply(weights.at[i % ROW_TILES][w], inputs, i / ROW_TILES, sums.at[i % ROW_TILES][t]);
+          const int tile = i % ROW_TILES, half = i / ROW_TILES;
+          const bool first_product = term == INPUT_TERMS - 1 && w == 0 && half == 0;
+          multiply(weights.at[tile][w], inputs, half, sums.at[tile][t], from_zero && first_product);
         }
       }
       if (TOKEN_TILES > 1) stop_hoisting();
@@ -98,7 +101,9 @@ linear_matrix(Packed matrix, const SplitKTile* inputs, Epilogue finish, int toke
           rows.fetch(smaller(index + 1, work.end_k_tile * RUNS_PER_K_TILE - 1), next);
       }
       const Terms terms = decode_slice(weights, slice % SLICES_PER_RUN * SLICE);
-      multiply_slice(terms, stream.open_slice(step, slice), partial);
+      // With offsets, registers are so tight that this hint makes the compiler spill.
+      const bool from_zero = slice == 0 && !Format::OFFSET;
+      multiply_slice(terms, stream.open_slice(step, slice), from_zero, partial);
       stream.close_slice(slice);
     }
     await_batches<0>();
