@@ -2,6 +2,7 @@
 
 llama-quantize is given an importance matrix from the calibration text. Our file is no larger than
 its file, and calibrates on text that the model writes, unless --same-calibration is given.
+The last column is the KL that our own report gives for our file, on the same windows.
 """
 
 import argparse
@@ -14,7 +15,9 @@ import tempfile
 import time
 from pathlib import Path
 
-WINDOW = "128"
+WINDOW = 128
+# Build 8646 gives larger batches to MKL in float32, which would hide its rounding of activations.
+BATCH = 16
 
 
 def run(*command: object) -> str:
@@ -29,16 +32,24 @@ def compare(options: argparse.Namespace, folder: Path) -> None:
         program = shutil.which(f"llama-{tool}", path=options.llama)
         return run(program or sys.exit(f"llama-{tool} was not found: see --llama"), *arguments)
 
-    def ours(path: Path, *goal: object) -> float:
+    def ours(path: Path, *goal: object) -> tuple[float, float]:
+        """Gives the seconds that it took, and the KL that it reported."""
         start, report = time.perf_counter(), folder / "report.json"
         command = sys.executable, "-m", "dtypesweep", "quantize", "--model", options.model
-        run(*command, "--save", path, "--output", report, *goal)
-        if json.loads(report.read_text())["path"] is None:
-            sys.exit(f"{path.name} was not saved")
-        return time.perf_counter() - start
+        scoring = "--text", options.text, "--max-tokens", options.chunks * WINDOW
+        run(*command, *scoring, "--save", path, "--output", report, *goal)
+        return time.perf_counter() - start, json.loads(report.read_text())["results"][0]["kl"]
 
     windows = "-c", WINDOW, "-b", WINDOW
-    scored = *windows, "--chunks", options.chunks, "--kl-divergence-base", folder / "logits"
+    scored = (
+        *windows,
+        "-ub",
+        BATCH,
+        "--chunks",
+        options.chunks,
+        "--kl-divergence-base",
+        folder / "logits",
+    )
 
     def kl(path: Path) -> float:
         output = llama("perplexity", "-m", path, *scored, "--kl-divergence")
@@ -51,15 +62,22 @@ def compare(options: argparse.Namespace, folder: Path) -> None:
     llama("imatrix", "-m", master, *calibrating, "-o", importance)
     calibration = ("--calibration", options.calibration) if options.same_calibration else ()
 
-    print("| llama-quantize | Its bytes | Its KL | Our bytes | Our KL | Ratio | Our time |")
-    print("|---|---|---|---|---|---|---|")
+    print(
+        "| llama-quantize | Its bytes | Its KL | Our bytes | Our KL | Ratio | Our time | Reported |"
+    )
+    print("|---|---|---|---|---|---|---|---|")
     for kind in options.types.split(","):
         theirs, mixed = folder / f"{kind}.gguf", folder / f"ours-{kind}.gguf"
         llama("quantize", "--imatrix", importance, master, theirs, kind)
-        seconds = ours(mixed, "--max-size", theirs.stat().st_size, *calibration)
+        seconds, reported = ours(mixed, "--max-size", theirs.stat().st_size, *calibration)
         their_kl, our_kl = kl(theirs), kl(mixed)
         cells = [f"{theirs.stat().st_size:,}", f"{their_kl:.3g}", f"{mixed.stat().st_size:,}"]
-        cells += [f"{our_kl:.3g}", f"{our_kl / their_kl:.2f}×", f"{seconds:.0f} s"]
+        cells += [
+            f"{our_kl:.3g}",
+            f"{our_kl / their_kl:.2f}×",
+            f"{seconds:.0f} s",
+            f"{reported:.3g}",
+        ]
         print(f"| {kind} | {' | '.join(cells)} |", flush=True)
 
 
@@ -69,7 +87,9 @@ def main() -> None:
     parser.add_argument("text", help="the text to judge on")
     parser.add_argument("calibration", help="another text, for the importance matrix")
     parser.add_argument("--types", default="Q4_K_M,Q3_K_M,Q2_K")
-    parser.add_argument("--chunks", default="32", help=f"windows of {WINDOW} tokens to judge on")
+    parser.add_argument(
+        "--chunks", type=int, default=32, help=f"windows of {WINDOW} tokens to judge on"
+    )
     parser.add_argument("--same-calibration", action="store_true")
     parser.add_argument("--llama", help="the folder of llama.cpp's programs, if not on PATH")
     parser.add_argument("--keep", type=Path, help="a folder to leave the files in")

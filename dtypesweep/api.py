@@ -12,15 +12,15 @@ from dtypesweep.arrays import Array, as_array
 from dtypesweep.backends.select import BackendRequest, Skip, open_backend
 from dtypesweep.commands.quantize.records import Goal, QuantizeReport
 from dtypesweep.commands.sweep.budget import Budget, parse_size
-from dtypesweep.commands.sweep.command import check_budget, read_files, run_sweep
+from dtypesweep.commands.sweep.command import check_budget, run_sweep
 from dtypesweep.commands.sweep.records import Report, Row
+from dtypesweep.commands.sweep.subjects import choose_activations, sweep_subjects
 from dtypesweep.errors import BackendUnavailable, InputError
 from dtypesweep.formats.registry import select_dtypes
 from dtypesweep.inputs.calibration import Calibration
-from dtypesweep.measure.evaluate import hidden_passes
 from dtypesweep.measure.workload import Overrides, PathLike, WorkloadRequest
 from dtypesweep.models.blocks.smoke import run_smoke
-from dtypesweep.models.language import LanguageModel, Schedule
+from dtypesweep.models.language import LanguageModel, Schedule, hidden_passes
 from dtypesweep.models.mounted import MountedWeights
 from dtypesweep.models.stored import StoredModel
 from dtypesweep.rounding.calibrator import Calibrator
@@ -109,7 +109,7 @@ def _logits_of(network: LanguageModel, tokens: Array) -> Array:
             for _, rows in network.logit_blocks(one_pass):
                 with network.holding_head():
                     block = backend.empty(rows.stop - rows.start, architecture.vocabulary)
-                    backend.linear(hidden[rows, :], network.head, block)
+                    network.logits(backend, hidden[rows, :], block)
                     logits[one_pass.tokens][rows] = backend.read(block)
     return logits.reshape(*tokens.shape, -1)
 
@@ -168,6 +168,7 @@ def sweep(
     on_row: Callable[[Row], None] | None = None,
     calibration: PathLike | None = None,
     gguf: PathLike | Iterable[PathLike] = (),
+    activations: str | None = None,
 ) -> Report:
     """Runs the model in each dtype. Arguments are the command's options; `text` is a path.
 
@@ -196,16 +197,10 @@ def sweep(
         calibration=calibration,
     )
     check_budget(budget, request, verify)
+    activations = choose_activations(activations, bool(paths))
     workload = request.load()
-    return run_sweep(
-        workload,
-        chosen,
-        read_files(paths, workload.master),
-        backend_request,
-        verify,
-        budget,
-        on_row,
-    )
+    subjects = sweep_subjects(workload, chosen, paths, activations)
+    return run_sweep(workload, subjects, activations, backend_request, verify, budget, on_row)
 
 
 def quantize(
@@ -232,6 +227,7 @@ def quantize(
     verify: str = "sample",
     on_skip: Callable[[Skip], None] | None = None,
     on_progress: OnProgress | None = None,
+    activations: str | None = None,
 ) -> QuantizeReport:
     """Writes a GGUF file for one of `max_size`, `max_kl` and `dtype`, and measures it.
 
@@ -247,5 +243,5 @@ def quantize(
         fit=fit, overrides=overrides, calibration=calibration, for_quantize=True,
     )  # fmt: skip
     check_budget(Budget(), request, verify)
-    prepared = job.prepare(request, goal, save)
+    prepared = job.prepare(request, goal, save, activations)
     return command.quantize(prepared, backend_request, verify, on_progress or no_progress)

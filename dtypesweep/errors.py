@@ -2,7 +2,9 @@
 
 import difflib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 
 class DtypesweepError(Exception):
@@ -38,7 +40,24 @@ class DtypesweepWarning(UserWarning):
     """Something changed the result without stopping it, such as a saturated weight."""
 
 
+_COLLECTED: ContextVar[list[str] | None] = ContextVar("_COLLECTED", default=None)
+
+
+@contextmanager
+def collecting_warnings(messages: list[str]) -> Iterator[None]:
+    """Adds each new warning to `messages` too, so that a report holds all that its run gave."""
+    outside = _COLLECTED.set(messages)
+    try:
+        yield
+    finally:
+        _COLLECTED.reset(outside)
+
+
 def warn(message: str) -> None:
+    if (messages := _COLLECTED.get()) is not None:
+        if message in messages:
+            return
+        messages.append(message)
     warnings.warn(message, DtypesweepWarning, stacklevel=2)
 
 

@@ -1,5 +1,6 @@
 """Threads over blocks of rows. NumPy releases the interpreter lock inside its loops."""
 
+import contextvars
 import functools
 import os
 import threading
@@ -47,4 +48,6 @@ def thread_map(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Re
     nested = threading.current_thread().name.startswith(_THREAD_NAME)
     if nested or len(items) < 2:
         return [work(item) for item in items]
-    return list(_pool(os.getpid()).map(work, items))
+    # A copy of the caller's context takes a thread's warnings to the caller's report.
+    context = contextvars.copy_context()
+    return list(_pool(os.getpid()).map(lambda item: context.copy().run(work, item), items))

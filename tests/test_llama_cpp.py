@@ -6,12 +6,12 @@ import subprocess
 
 import numpy as np
 import pytest
+from dtypesweep.inputs.tokenizer import token_ids
 
 from dtypesweep import quantize, sweep
 from dtypesweep.backends.select import open_named
 from dtypesweep.checkpoints.gguf.reader import read_gguf
 from dtypesweep.checkpoints.gguf.vocabulary import _SPLITTING_RULES
-from dtypesweep.inputs.tokenizer import token_ids
 from dtypesweep.measure.evaluate import evaluator
 from dtypesweep.measure.workload import WorkloadRequest
 from dtypesweep.models.stored import StoredModel

@@ -18,6 +18,7 @@ from dtypesweep.backends.base import (
 )
 from dtypesweep.backends.cpu_scan import recurrence, rounded_recurrence
 from dtypesweep.backends.operators import PROBES, SCORE, Attend, Rotary, Scan, StateRounding
+from dtypesweep.formats.activations import ActivationFormat, round_activations
 from dtypesweep.formats.codec import Encoded, Encoder, MatrixSource, decode_rows, matrix_shape
 from dtypesweep.formats.digest import MatrixHash, hash_matrix
 from dtypesweep.formats.storage import Storage
@@ -142,6 +143,12 @@ class CpuBackend(GenericBackend[Array, Encoded]):
         normed = normed if weight is None else normed * weight
         out[:] = normed if gate is None else normed * _silu(gate)
 
+    def round_activations(self, x: Array, rounding: ActivationFormat, out: Array) -> None:
+        def round_rows(rows: slice) -> None:
+            out[rows] = round_activations(x[rows], rounding)
+
+        thread_map(round_rows, row_blocks(len(out), out.shape[1], BLOCK_ELEMENTS // 4))
+
     def linear(
         self,
         x: Array,
@@ -226,6 +233,7 @@ class CpuBackend(GenericBackend[Array, Encoded]):
         heads = x.reshape(sequences, len(x) // sequences, -1, rotary.head_width)
         pairs, distance = rotary.rotated // 2, rotary.pairing // 2
         frequencies = rotary.base ** (-np.arange(pairs) / distance)
+        frequencies *= rotary.scaling.multipliers(frequencies)
         start = rotary.start + (0 if past is None else int(past[0, 0]))
         angles = (start + np.arange(heads.shape[1]))[:, None, None] * frequencies
         cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)

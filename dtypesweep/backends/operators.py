@@ -8,14 +8,16 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Generic, Protocol, Self, TypeVar, cast
 
 import numpy as np
 
 from dtypesweep.arrays import Array
+from dtypesweep.formats.activations import ActivationFormat
 from dtypesweep.formats.storage import Storage
 from dtypesweep.spec.blocks import Routing
+from dtypesweep.spec.rope import UNSCALED, RopeScaling
 
 
 class Tensor(Protocol):
@@ -65,7 +67,7 @@ class Scan(Generic[T]):
     delta_limit: tuple[float, float] = (0.0, math.inf)
 
     def tensors(self) -> dict[str, T]:
-        named = {field.name: getattr(self, field.name) for field in fields(self)}
+        named = {part.name: getattr(self, part.name) for part in fields(self)}
         return {k: v for k, v in named.items() if v is not None and k != "delta_limit"}
 
     def map(self, convert: Callable[[T], Converted]) -> "Scan[Converted]":
@@ -152,6 +154,7 @@ class Rotary:
     pairing: int
     start: int = 0
     base: float = 10000.0
+    scaling: RopeScaling = field(default=UNSCALED, kw_only=True)
 
 
 class GenericOperators(ABC, Generic[T, M]):
@@ -186,6 +189,10 @@ class GenericOperators(ABC, Generic[T, M]):
         self, x: T, weight: T | None, out: T, epsilon: float, groups: int = 1, gate: T | None = None
     ) -> None:
         """Normalises each group of columns, then multiplies by `weight` and by silu(gate)."""
+
+    @abstractmethod
+    def round_activations(self, x: T, rounding: ActivationFormat, out: T) -> None:
+        """Rounds as a runtime does before a linear. What overflows comes out not finite."""
 
     @abstractmethod
     def linear(

@@ -1,11 +1,12 @@
 """A checkpoint, in any of its layouts, as master weights."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from dtypesweep.checkpoints import mlx
 from dtypesweep.checkpoints.config import Config, as_written
 from dtypesweep.checkpoints.identity import checkpoint_identity
 from dtypesweep.checkpoints.infer import infer_architecture
@@ -20,7 +21,7 @@ from dtypesweep.checkpoints.names import find_model
 from dtypesweep.checkpoints.repository import Repository
 from dtypesweep.checkpoints.safetensors_file import read_safetensors
 from dtypesweep.checkpoints.stacked import unstacked
-from dtypesweep.checkpoints.tensor_file import FileTensor, FileTensors, FloatTensor, RemoteTensor
+from dtypesweep.checkpoints.tensor_file import FileTensors, FloatTensor, OtherTensor, RemoteTensor
 from dtypesweep.checkpoints.torch_file import read_torch
 from dtypesweep.errors import InputError
 from dtypesweep.files import read_json_object, refuse_impostor
@@ -34,6 +35,7 @@ class Checkpoint(Master):
     """Master weights that came from files, beside which there may be a tokenizer."""
 
     repository: Repository
+    config_path: Path
 
 
 def _read_file(path: Path) -> FileTensors:
@@ -60,39 +62,37 @@ def _read_weights(repository: Repository, path: Path) -> tuple[FileTensors, list
     return tensors, files
 
 
-def _equal(first: FileTensor, second: FileTensor) -> bool:
+def _equal(first: FloatTensor, second: FloatTensor) -> bool:
     if first.shape != second.shape or len(first.shape) != 2:
         return False
     blocks = [] if first == second else row_blocks(*first.shape)
     return all(np.array_equal(first.rows(rows), second.rows(rows)) for rows in blocks)
 
 
-def _tie_head(
-    model: dict[str, FloatTensor],
-    config: Config,
-    source: str,
-    equal: Callable[[FloatTensor, FloatTensor], bool],
-) -> None:
+def _tie_head(model: dict[str, FloatTensor], config: Config, source: str) -> None:
     """Leaves a head only where it is not the embedding."""
-    embedding = config.model_type.names.embedding_weight
-    untied = {key: value for key, value in config.stated("tied").items() if not value}
-    if untied and HEAD not in model:
-        raise InputError(
-            f"{source} has no tensor {HEAD!r}, though its config says {as_written(untied)}: "
-            "save the model with its head, or if the head is the embedding, correct the config"
-        )
-    if HEAD in model and embedding not in model and not untied:
-        # safetensors keeps only one name of a shared tensor, and it may be the head's.
-        model[embedding] = model.pop(HEAD)
-    elif HEAD in model and embedding in model and equal(model[HEAD], model[embedding]):
+    embedding, stated = config.model_type.names.embedding_weight, config.stated("tied")
+    is_tied = all(stated.values()) if stated else config.defaults.tied
+    if HEAD not in model:
+        if not is_tied:
+            claim = as_written(stated) or f"nothing, and {config.defaults.library} then expects one"
+            raise InputError(
+                f"{source} has no tensor {HEAD!r}, though of the head its config says {claim}: "
+                "save the model with its head, or if the head is the embedding, "
+                "set tie_word_embeddings to true"
+            )
+    elif embedding not in model:
+        if is_tied:  # safetensors keeps only one name of a shared tensor, and it may be the head's
+            model[embedding] = model.pop(HEAD)
+    elif (
+        is_tied if isinstance(model[HEAD], RemoteTensor) else _equal(model[HEAD], model[embedding])
+    ):
         del model[HEAD]
 
 
 def _usual_shape(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """MLX stores a convolution as [channels, taps, 1], which holds the values in the same order."""
-    if name.endswith("conv1d.weight") and len(shape) > 1 and shape[2:] in ((), (1,)):
-        return shape[0], 1, shape[1]
-    return shape
+    is_flat = name.endswith("conv1d.weight") and len(shape) == 2
+    return (shape[0], 1, shape[1]) if is_flat or mlx.is_mlx_convolution(name, shape) else shape
 
 
 def load_checkpoint(source: str, location: Location, headers_only: bool) -> Checkpoint:
@@ -101,21 +101,23 @@ def load_checkpoint(source: str, location: Location, headers_only: bool) -> Chec
     # The tokenizer counts even in a run with no text, since the checkpoint is broken without it.
     files = [config_path, config_path.with_name("tokenizer.json")]
     config = Config(read_json_object(config_path), config_path, warnings.append)
-    model: dict[str, FileTensor] | dict[str, RemoteTensor]
+    held: Mapping[str, FloatTensor | OtherTensor]
     if headers_only and (shapes := repository.remote_shapes()):
-        remote = {name: RemoteTensor(shape) for name, shape in shapes.items()}
-        model = unstacked(find_model(remote, config.hybrid, source, warnings.append), source)
-        _tie_head(model, config, source, lambda *_: any(config.stated("tied").values()))
+        held = {name: RemoteTensor(shape) for name, shape in shapes.items()}
     else:
         held, read = _read_weights(repository, find_weights(location, config, config_path))
         files += read
-        model = unstacked(find_model(held, config.hybrid, source, warnings.append), source)
-        _tie_head(model, config, source, _equal)
+    found = unstacked(find_model(held, config.hybrid, source, warnings.append), source)
+    _tie_head(found, config, source)
+    model = mlx.with_granite_mlps_joined(found) if config.hybrid == "granitemoehybrid" else found
     shapes = {name: _usual_shape(name, tensor.shape) for name, tensor in model.items()}
     architecture = infer_architecture(shapes, config, source)
     tensors = {
         k: MasterTensor(k, spec.shape, model[k].rows) for k, spec in architecture.tensors.items()
     }
+    is_from_mlx = any(mlx.is_mlx_convolution(name, each.shape) for name, each in model.items())
+    if is_from_mlx and config.hybrid == "falcon_h1":
+        tensors = mlx.with_falcon_multipliers_unfolded(architecture, tensors)
     identity = architecture.family
     if not headers_only:
         identity = checkpoint_identity(architecture, tensors.values(), source)
@@ -125,6 +127,7 @@ def load_checkpoint(source: str, location: Location, headers_only: bool) -> Chec
         architecture,
         tensors,
         repository=repository,
+        config_path=config_path,
         files=tuple(files),
         warnings=tuple(warnings),
     )

@@ -6,15 +6,18 @@ flash-linear-attention, Mistral's params.json and MLX.
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
 from dtypesweep.errors import InputError
 from dtypesweep.files import Json
 from dtypesweep.spec.model_types import MAMBA_ONLY, MODEL_TYPES
+from dtypesweep.spec.rope import UNSCALED, RopeScaling
 
 Value = TypeVar("Value")
 
+QUANTISED = "the checkpoint is quantised already: name the one that it was made from"
 _MIXER = "ssm_cfg"
 _ROTARY = "rope_parameters", "rope_scaling"
 # Every key for each setting. A key counts at the top of the config, and within those objects.
@@ -40,8 +43,6 @@ _KEYS = {
 }
 # Keys that change the maths, with the only values that are computed here.
 _ONLY_VALUES: dict[str, tuple[object, ...]] = {
-    "quantization_config": (),
-    "quantization": (),
     "rms_norm": (True,),
     "rmsnorm": (True,),
     "D_has_hdim": (False,),
@@ -61,6 +62,17 @@ _ONLY_HYBRID_VALUES: dict[str, tuple[object, ...]] = {
     "mlp_hidden_act": ("relu2",),
     "normalization_function": ("rmsnorm",),
     "position_embedding_type": ("nope", "rope"),
+}
+# For each kind of RoPE that is computed, its keys and the fields of RopeScaling that they fill.
+_ROPE_KEYS: dict[str, dict[str, str]] = {
+    "default": {},
+    "linear": {"factor": "factor"},
+    "llama3": {
+        "factor": "factor",
+        "original_max_position_embeddings": "context",
+        "low_freq_factor": "slow_turns",
+        "high_freq_factor": "fast_turns",
+    },
 }
 _LAYER_KINDS = {"mamba", "linear_attention", "attention", "full_attention", "hybrid", "mlp", "moe"}
 _FAMILIES = {name: name for name in MODEL_TYPES}
@@ -120,6 +132,15 @@ def describes_a_model(content: Json) -> bool:
     return bool(content.keys() & known - set(_KEYS["rope_type"]))
 
 
+@dataclass(frozen=True, kw_only=True)
+class Defaults:
+    """What the library that wrote a config takes where the config is silent."""
+
+    library: str
+    tied: bool
+    groups_and_states: tuple[int, int] = (1, 128)
+
+
 class Config:
     def __init__(self, content: Json, path: Path, warn: Callable[[str], None]) -> None:
         self._path, self._warn, self._remarks = path, warn, set[str]()
@@ -136,9 +157,26 @@ class Config:
         # The tensors and the other keys decide among the types that have only Mamba blocks.
         self.hybrid = next((n for n in self.families().values() if n not in MAMBA_ONLY), None)
         self.model_type = MODEL_TYPES[self.hybrid or "mamba"]
+        self.defaults = self._defaults()
+        if quantised := self._under("quantization_config", "quantization"):
+            raise self.error(f"it has {next(iter(quantised))}, so {QUANTISED}")
         self.refuse_other_values(_ONLY_VALUES)
         if self.hybrid:
             self._refuse_other_hybrids()
+
+    def _defaults(self) -> Defaults:
+        keys, family = self._entries.keys(), self.families().get("model_type")
+        if not self.hybrid:
+            if "dim" in keys:
+                return Defaults(library="mistral-inference", tied=False)
+            if _MIXER in keys or family is None:
+                return Defaults(library="mamba_ssm", tied=True)
+            if keys & _FLA_KEYS:
+                return Defaults(library="flash-linear-attention", tied=True)
+        kind = MODEL_TYPES[family] if family else self.model_type
+        return Defaults(
+            library="transformers", tied=kind.tied, groups_and_states=kind.groups_and_states
+        )
 
     def refuse_other_values(self, only: dict[str, tuple[object, ...]]) -> None:
         for name, allowed in only.items():
@@ -157,14 +195,37 @@ class Config:
             if unknown := sorted(set(listed) - _LAYER_KINDS):
                 raise self.error(f"{key} has {unknown[0][:60]!r}, which is not supported")
 
-    def refuse_scaled_rotary(self) -> None:
-        """A scaling that names no type is known by its other keys."""
-        plain = {"rope_theta", "partial_rotary_factor", *_KEYS["rope_type"]}
-        self.refuse_other_values({"rope_type": ("default",)})
+    def rope_scaling(self) -> RopeScaling:
+        """Refuses every key that is not computed, since a scaling need not name its type."""
+        self.refuse_other_values({"rope_type": tuple(_ROPE_KEYS)})
+        kind = self.value("rope_type", str, "default")
+        computed = {"rope_theta", "partial_rotary_factor", *_KEYS["rope_type"], *_ROPE_KEYS[kind]}
         for key, value in self._entries.items():
             outer, _, inner = key.partition(".")
-            if outer in _ROTARY and inner and inner not in plain:
+            if outer in _ROTARY and inner and inner not in computed:
                 raise self.error(f"{as_written({key: value})} is not supported")
+        fields = {}
+        for key, name in _ROPE_KEYS[kind].items():
+            fields[name] = self.value(key, positive_number, 0.0)
+            if name == "context":
+                fields[name] = fields[name] or self.value(
+                    "max_position_embeddings", positive_number, 0.0
+                )
+            if not fields[name]:
+                raise self.error(f"rope_type {kind} needs {key}")
+        scaling = RopeScaling(**fields)
+        if scaling.fast_turns <= scaling.slow_turns:
+            raise self.error("high_freq_factor must be more than low_freq_factor")
+        return UNSCALED if scaling.factor == 1 else scaling
+
+    def rotary_share(self) -> float:
+        """transformers obeys partial_rotary_factor only within the RoPE settings, and for Bamba."""
+        share = self.model_type.rotary_share
+        if share == 1:
+            self.refuse_other_values({"partial_rotary_factor": (1,)})
+            return share
+        key = next((k for k in self.stated("partial_rotary_factor") if "." in k), None)
+        return self.value(key, small_number, share) if key else share
 
     def error(self, complaint: str) -> InputError:
         return InputError(f"{self._path}: {complaint}")

@@ -1,5 +1,6 @@
 """A checkpoint's architecture. The tensors decide what they can, and the config gives the rest."""
 
+from dtypesweep.checkpoints.completeness import require_complete
 from dtypesweep.checkpoints.config import (
     Config,
     as_written,
@@ -10,7 +11,7 @@ from dtypesweep.checkpoints.config import (
 from dtypesweep.checkpoints.infer_blocks import Held, infer_branch
 from dtypesweep.errors import InputError
 from dtypesweep.spec.architecture import Architecture, Layer, Sublayer
-from dtypesweep.spec.blocks import Attention, Block, Experts, Mlp, Recurrent
+from dtypesweep.spec.blocks import Block
 from dtypesweep.spec.model_types import MODEL_TYPES, Branches, ModelType
 from dtypesweep.spec.tensors import HEAD, Shapes, layer_of
 
@@ -87,7 +88,7 @@ def infer_architecture(shapes: Shapes, config: Config, source: str) -> Architect
         else None,
     )
     _check_shapes(architecture, shapes, source)
-    _warn_of_absences(architecture, config)
+    require_complete(architecture, config)
     return architecture
 
 
@@ -104,28 +105,3 @@ def _check_shapes(architecture: Architecture, shapes: Shapes, source: str) -> No
             raise InputError(f"{source}: {name!r} is {list(shapes[name])}, not {list(spec.shape)}")
     if unknown := sorted(shapes.keys() - architecture.tensors.keys()):
         raise InputError(f"{source}: {unknown[0]!r} is no part of a {architecture.family} model")
-
-
-def _warn_of_absences(architecture: Architecture, config: Config) -> None:
-    """Published configs hold stale sizes, but these may mean that tensors have been lost."""
-
-    def compare(setting: str, fact: str, *held: object) -> None:
-        if wrong := {
-            key: value for key, value in config.stated(setting).items() if value not in held
-        }:
-            config.warn(f"{as_written(wrong)}, but the weights have {fact}, and they decide")
-
-    def compare_bias(setting: str, where: str, has_bias: list[bool]) -> None:
-        for held in set(has_bias):
-            compare(setting, f"{'a' if held else 'no'} bias on {where}", held)
-
-    blocks = architecture.blocks
-    compare("layers", f"{architecture.depth} layer(s)", architecture.depth)
-    compare_bias("bias", "the projections", ["in_proj" in b.biased for b in blocks(Recurrent)])
-    compare_bias("conv_bias", "the convolution", [b.conv_bias for b in blocks(Recurrent)])
-    compare_bias("attention_bias", "attention", [bool(b.biased) for b in blocks(Attention)])
-    compare_bias("mlp_bias", "an MLP", [bool(b.biased) for b in blocks(Mlp)])
-    counts = {block.count for block in blocks(Experts)}
-    # Where experts are a kind of layer, as in Nemotron, a config counts them even if it has none.
-    if counts or len(architecture.layers[0]) > 1:
-        compare("experts", f"{min(counts, default='no')} experts", *counts or (0, 1))

@@ -17,8 +17,6 @@ from dtypesweep.spec.architecture import Branch
 from dtypesweep.spec.blocks import Attention, Block, Experts, Mamba, Mamba2, Mlp, Recurrent
 from dtypesweep.spec.tensors import Shapes
 
-# Mamba-2's default in every dialect.
-_USUAL_STATES = 128
 _NO_LIMIT = 0.0, math.inf
 _NO_FACTORS: tuple[float, ...] = 1.0, 1.0
 
@@ -68,12 +66,14 @@ def _groups(config: Config, heads: int, all_states: int) -> int:
         )
     if len(fitting) == 1:
         return fitting[0]
-    assumed = next((n for n in fitting if n * _USUAL_STATES == all_states), 1)
-    config.warn(
-        f"it states neither n_groups nor state_size, and the tensors allow {fitting} groups. "
-        f"{assumed} is assumed; if that is wrong, so is every figure: add n_groups"
+    usual_groups, usual_states = config.defaults.groups_and_states
+    if usual_groups in fitting and usual_groups * usual_states == all_states:
+        return usual_groups
+    raise config.error(
+        f"it states neither n_groups nor state_size, and the tensors allow {fitting} groups, but "
+        f"not the default of {config.defaults.library} ({usual_groups} of {usual_states} states): "
+        "add n_groups"
     )
-    return assumed
 
 
 def _recurrent(held: Held, config: Config) -> tuple[int, int, bool, tuple[str, ...]]:
@@ -110,19 +110,18 @@ def _mamba2(held: Held, config: Config) -> Mamba2:
     return replace(block, norm="before_gate" if before else "after_gate", factors=factors)
 
 
-def _rotation(head_width: int, config: Config) -> tuple[int, float]:
-    """Gives how many channels turn, and the base of their frequencies."""
-    share = config.model_type.rotary_share
-    if not share or config.own("position_embedding_type", str, "rope") != "rope":
-        return 0, Attention.base
-    config.refuse_scaled_rotary()
-    if share == 1:
-        config.refuse_other_values({"partial_rotary_factor": (1,)})
+def _with_rope(block: Attention, config: Config) -> Attention:
+    if (
+        not config.model_type.rotary_share
+        or config.own("position_embedding_type", str, "rope") != "rope"
+    ):
+        return block
     # transformers rounds an odd count up to whole pairs, but keeps it in the frequencies.
-    count = int(head_width * share)
-    if not 0 < (rotated := count + count % 2) <= head_width:
-        raise config.error(f"heads of width {head_width} cannot be rotated in pairs")
-    return rotated, config.value("rope_theta", positive_number, 1e4) ** (rotated / count)
+    count = int(block.head_width * config.rotary_share())
+    if not 0 < (rotated := count + count % 2) <= block.head_width:
+        raise config.error(f"heads of width {block.head_width} cannot be rotated in pairs")
+    base = config.value("rope_theta", positive_number, 1e4) ** (rotated / count)
+    return replace(block, rotated=rotated, base=base, rope_scaling=config.rope_scaling())
 
 
 def _attention(held: Held, config: Config) -> Attention:
@@ -139,7 +138,7 @@ def _attention(held: Held, config: Config) -> Attention:
     scale = config.own("attention_multiplier", positive_number, width**-0.5)
     scale *= config.factor("key_multiplier")
     biased = held.biased("q_proj", "k_proj", "v_proj", "o_proj")
-    return Attention(*found, width, scale, *_rotation(width, config), biased)
+    return _with_rope(Attention(*found, width, scale, biased=biased), config)
 
 
 def _mlp(kind: Mlp, held: Held) -> Mlp:

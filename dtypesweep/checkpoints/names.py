@@ -3,9 +3,11 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 
+from dtypesweep.checkpoints.config import QUANTISED
 from dtypesweep.checkpoints.tensor_file import FloatTensor, OtherTensor
 from dtypesweep.errors import InputError
 from dtypesweep.spec.model_types import MODEL_TYPES
+from dtypesweep.spec.tensors import HEAD
 
 _BACKBONE = "backbone."
 # Parts that can stand anywhere in a name: from torch.compile, FSDP, activation checkpointing,
@@ -16,6 +18,10 @@ _EMBEDDINGS = "embedding", "embeddings", "embed_tokens"
 _FINAL_NORMS = "norm", "norm_f", "final_layernorm"
 # Layers that predict further tokens, and constants that follow from the config.
 _UNUSED = re.compile(r"(^|\.)(mtp\.|rotary_emb\.inv_freq$|mup_vector$)")
+# What quantisers keep beside a matrix or in its place.
+_QUANTISER_TENSOR = re.compile(
+    r"\.(weight_(scale|packed|global_scale)\w*|input_scale|scales?|qweight|SCB|weight\.absmax)$"
+)
 # What a trainer saves beside the weights, some of it under the weights' own names.
 _TRAINING_STATE = re.compile(
     r"(^|[._])(opt|optim|optimizers?|schedulers?|scaler|rng|random|callbacks|ema|swa|avg|grads?)[._]",
@@ -67,6 +73,17 @@ def find_model(
 ) -> dict[str, FloatTensor]:
     """Keeps unknown tensors that lie within the model, so that they can be refused by name."""
     held = {name: tensor for name, tensor in held.items() if not (hybrid and _UNUSED.search(name))}
+    if sign := next(
+        (
+            name
+            for name in held
+            if "layers." in name
+            and _QUANTISER_TENSOR.search(name)
+            and not _TRAINING_STATE.search(name)
+        ),
+        None,
+    ):
+        raise InputError(f"{source} has the tensor {sign[:120]!r}, so {QUANTISED}")
     prefix = _backbone_prefix([*map(_unwrapped, held)], hybrid, source, warn)
     ours = MODEL_TYPES[hybrid or "mamba"].names
     usual = dict.fromkeys(_EMBEDDINGS, ours.embedding) | dict.fromkeys(
@@ -77,6 +94,7 @@ def find_model(
     levels: list[str] = [
         "".join(f"{part}." for part in parts[:count]) for count in range(len(parts) + 1)
     ]
+    has_own_head = any(f"{level}{HEAD}" in map(_unwrapped, held) for level in levels)
     model: dict[str, FloatTensor] = {}
     unread = []
     for written, tensor in held.items():
@@ -87,6 +105,8 @@ def find_model(
             continue
         if rest.startswith("lm_head."):
             name = rest
+        elif rest.endswith(f".{HEAD}") and not has_own_head:
+            name = HEAD  # under a prefix that the other tensors lack
         elif isinstance(tensor, OtherTensor) and "." not in rest:
             continue  # such as a count of steps
         elif within == prefix:

@@ -3,7 +3,8 @@
 import os
 import re
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from pathlib import Path
 
@@ -15,6 +16,14 @@ from dtypesweep.spec.tensors import Shapes
 class Repository(ABC):
     @abstractmethod
     def find(self, name: str) -> Path | None: ...
+
+    def companion(self, name: str) -> Path | None:
+        """Finds a file that may be absent. It is an error if its absence cannot be known."""
+        return self.find(name)
+
+    @abstractmethod
+    def names_in(self, folder: str) -> list[str]:
+        """Names the files of a folder that may be absent, each with the folder before it."""
 
     def listing(self) -> list[Path]:
         """Gives the files at the top, where they can be had without fetching them."""
@@ -29,6 +38,10 @@ class Repository(ABC):
         return None
 
 
+def _names_in(root: Path, folder: str) -> list[str]:
+    return sorted(f"{folder}/{path.name}" for path in root.glob(f"{folder}/*"))
+
+
 @dataclass(frozen=True)
 class Folder(Repository):
     path: Path
@@ -38,6 +51,9 @@ class Folder(Repository):
 
     def find(self, name: str) -> Path | None:
         return self.path / name if os.path.isfile(self.path / name) else None
+
+    def names_in(self, folder: str) -> list[str]:
+        return _names_in(self.path, folder)
 
     def listing(self) -> list[Path]:
         with reading(self.path):
@@ -52,7 +68,9 @@ class Hub(Repository):
     revision: str | None = None
     # Why the hub cannot be reached. From then on only the cache is searched.
     _outage: str | None = None
-    _revision_is_current: bool = False
+    # The cache's folder for this revision, once a file has come from it.
+    _snapshot: Path | None = None
+    _absent: set[str] = field(default_factory=set)
 
     def __str__(self) -> str:
         return self.name
@@ -63,21 +81,26 @@ class Hub(Repository):
         try:
             # The cache remembers absent files. Asking a hub that is down costs half a minute.
             known = try_to_load_from_cache(self.name, name, revision=self.revision)
-            if self._revision_is_current and not isinstance(known, str | None):
+            if self._snapshot and not isinstance(known, str | None):
+                self._absent.add(name)
                 return None
             cached = self._outage is not None
-            path = hf_hub_download(self.name, name, revision=self.revision, local_files_only=cached)
-            self._revision_is_current = True
-            return Path(path)
+            path = Path(
+                hf_hub_download(self.name, name, revision=self.revision, local_files_only=cached)
+            )
+            self._snapshot = path.parents[name.count("/")]
+            return path
         except errors.LocalEntryNotFoundError as error:
             # A file that is not cached may simply belong to another layout. A mirror says that a
             # file is absent with a bare 404, which the library takes for an outage.
-            answer = getattr(error.__cause__, "response", None)
-            if not cached and getattr(answer, "status_code", None) != HTTPStatus.NOT_FOUND:
+            if _is_not_found(error.__cause__):
+                self._remember_absence(name)
+            elif not cached:
                 offline = constants.HF_HUB_OFFLINE
                 self._outage = "HF_HUB_OFFLINE is set" if offline else _gist(error.__cause__)
             return None
         except errors.EntryNotFoundError:
+            self._absent.add(name)
             return None
         except errors.GatedRepoError as error:
             raise self._failure("it is gated: accept its terms, and set HF_TOKEN") from error
@@ -87,6 +110,54 @@ class Hub(Repository):
             raise self._failure(f"no revision {self.revision!r}") from error
         except Exception as error:  # the HTTP library, and so its errors, differ between releases
             raise self._failure(f"cannot fetch {name}: {_gist(error)}") from error
+
+    def _remember_absence(self, name: str) -> None:
+        """Leaves the mark that the library leaves for the hub's own 404, for offline runs."""
+        self._absent.add(name)
+        if self._snapshot:
+            mark = self._snapshot.parents[1] / ".no_exist" / self._snapshot.name / name
+            with suppress(OSError):
+                mark.parent.mkdir(parents=True, exist_ok=True)
+                mark.touch()
+
+    def _is_unlisted(self, name: str) -> bool:
+        """`hf download` marks no file as absent, but caches the list of those that exist."""
+        from huggingface_hub import errors, get_cached_repo_tree
+
+        try:
+            return all(
+                file.path != name
+                for file in get_cached_repo_tree(self.name, revision=self.revision)
+            )
+        except errors.CachedRepoTreeNotFoundError:
+            return False
+
+    def companion(self, name: str) -> Path | None:
+        path = self.find(name)
+        if path or name in self._absent or self._is_unlisted(name):
+            return path
+        cure = f", or if it has none, name the folder {self._snapshot}" if self._snapshot else ""
+        raise self._failure(
+            f"cannot fetch {name} ({self._outage}), and the cache does not know whether it has "
+            f"one. Run once with the hub in reach{cure}"
+        )
+
+    def names_in(self, folder: str) -> list[str]:
+        from huggingface_hub import constants, list_repo_tree, try_to_load_from_cache
+
+        cached = _names_in(self._snapshot, folder) if self._snapshot else []
+        known = try_to_load_from_cache(self.name, folder, revision=self.revision)
+        if cached or known is not None or self._outage or constants.HF_HUB_OFFLINE:
+            return cached
+        try:
+            return sorted(
+                file.path for file in list_repo_tree(self.name, folder, revision=self.revision)
+            )
+        except Exception as error:  # the HTTP library, and so its errors, differ between releases
+            if not _is_not_found(error):
+                raise self._failure(f"cannot list {folder}: {_gist(error)}") from error
+            self._remember_absence(folder)
+            return []
 
     def lacks(self, wanted: str) -> InputError:
         if self._outage:
@@ -104,6 +175,10 @@ class Hub(Repository):
         except Exception:  # offline, or PyTorch files: fetching them will work or say why not
             return None
         return {k: tuple(v.shape) for file in files.values() for k, v in file.tensors.items()}
+
+
+def _is_not_found(error: BaseException | None) -> bool:
+    return getattr(getattr(error, "response", None), "status_code", None) == HTTPStatus.NOT_FOUND
 
 
 def _gist(error: BaseException | None) -> str:

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from dtypesweep.checkpoints.config import QUANTISED
 from dtypesweep.checkpoints.tensor_file import FileTensor, FileTensors, OtherTensor, TensorFile
 from dtypesweep.errors import InputError
 from dtypesweep.files import reading
@@ -28,7 +29,7 @@ def read_safetensors(path: Path) -> FileTensors:
     for name, entry in header.items():
         shape, start = tuple(entry["shape"]), entry["data_offsets"][0]
         if entry["dtype"] not in _TYPES:
-            tensors[name] = OtherTensor(f"is {entry['dtype']}, not a plain float")
+            tensors[name] = OtherTensor(f"is {entry['dtype']}, not a plain float, so {QUANTISED}")
         elif not shape or 0 in shape:
             tensors[name] = OtherTensor(f"has the unusable shape {list(shape)}")
         else:

@@ -16,6 +16,15 @@ _STACKS = {
     "feed_forward.experts.down_proj": ("down_proj",),
     "mixer.experts.up_proj": ("up_proj",),
     "mixer.experts.down_proj": ("down_proj",),
+    # MLX's names.
+    "block_sparse_moe.switch_mlp.gate_proj.weight": ("gate_proj",),
+    "block_sparse_moe.switch_mlp.up_proj.weight": ("up_proj",),
+    "block_sparse_moe.switch_mlp.down_proj.weight": ("down_proj",),
+    "feed_forward.switch_mlp.gate_proj.weight": ("gate_proj",),
+    "feed_forward.switch_mlp.up_proj.weight": ("up_proj",),
+    "feed_forward.switch_mlp.down_proj.weight": ("down_proj",),
+    "mixer.switch_mlp.fc1.weight": ("up_proj",),
+    "mixer.switch_mlp.fc2.weight": ("down_proj",),
 }
 _IN_A_LAYER = re.compile(r"(\w+\.layers\.\d+\.)((\w+)\..*)")
 

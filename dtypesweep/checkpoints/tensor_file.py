@@ -11,7 +11,7 @@ import weakref
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -136,4 +136,4 @@ class OtherTensor:
 
 
 FileTensors = dict[str, FileTensor | OtherTensor]
-FloatTensor = TypeVar("FloatTensor", FileTensor, RemoteTensor)
+FloatTensor = FileTensor | RemoteTensor

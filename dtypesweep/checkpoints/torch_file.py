@@ -15,6 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from dtypesweep.checkpoints.config import QUANTISED
 from dtypesweep.checkpoints.tensor_file import (
     FileTensor,
     FileTensors,
@@ -143,7 +144,9 @@ class _TensorUnpickler(pickle.Unpickler):
     def persistent_load(self, reference: Any) -> _Sealed:
         _, storage_class, key, _, count = reference
         if (type_name := _STORAGES.get(storage_class.content)) is None:
-            return _Sealed(OtherTensor(f"is in a {storage_class.content}, not a plain float"))
+            return _Sealed(
+                OtherTensor(f"is in a {storage_class.content}, not a plain float, so {QUANTISED}")
+            )
         start, size = self._entry(f"data/{key}")
         if (held := size // element_type(type_name).itemsize) != count:
             raise ValueError(f"storage {key!r} holds {held} values, not {count}")

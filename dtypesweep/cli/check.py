@@ -20,8 +20,8 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
     "ops",
     multiple=True,
     metavar="OP[,OP...]",
-    help="decode, encode, embed, linear, step, block, rmsnorm, conv, scan, state, rotary, "
-    "attention, route, activate, scale_add, rows, score, gram, graph, vendor.",
+    help="decode, encode, embed, linear, step, block, rmsnorm, activations, conv, scan, state, "
+    "rotary, attention, route, activate, scale_add, rows, score, gram, graph, vendor.",
 )
 @click.option(
     "--iterations",

@@ -18,6 +18,7 @@ from dtypesweep.cli.doctor import doctor
 from dtypesweep.cli.list_dtypes import list_dtypes
 from dtypesweep.cli.quantize import quantize
 from dtypesweep.cli.sensitivity import sensitivity
+from dtypesweep.cli.signals import ending_as_interrupts
 from dtypesweep.cli.state import state
 from dtypesweep.errors import DtypesweepError, DtypesweepWarning, InputError, NoGpu, suggest
 from dtypesweep.version import __version__
@@ -63,6 +64,7 @@ class _Commands(click.Group, options.Command):
     help="Also score this GGUF file of --model. Repeatable.",
 )
 @options.overrides
+@options.activations("float32; with --gguf: llama.cpp")
 @options.place
 @options.verify
 @click.option("--max-kl", type=float, metavar="X", help="Name the smallest dtype within this KL.")
@@ -85,8 +87,9 @@ def cli(context: click.Context, /, **chosen: Any) -> None:
         return
     from dtypesweep.cli.reporter import Reporter
     from dtypesweep.commands.sweep.budget import Budget, parse_size
-    from dtypesweep.commands.sweep.command import check_budget, read_files, run_sweep
+    from dtypesweep.commands.sweep.command import check_budget, run_sweep
     from dtypesweep.commands.sweep.dry_run import dry_run
+    from dtypesweep.commands.sweep.subjects import choose_activations, sweep_subjects
     from dtypesweep.formats.registry import select_dtypes
     from dtypesweep.measure.workload import WorkloadRequest
     from dtypesweep.report.sweep_view import row_line, sizes_view, sweep_view
@@ -97,7 +100,14 @@ def cli(context: click.Context, /, **chosen: Any) -> None:
         options.refuse("to --gguf with no --dtype", "scale", "fit", "overrides", "calibration")
     if chosen["dry_run"]:
         options.refuse(
-            "to --dry-run", *options.INPUT, *options.PLACE, *_BUDGET, "verify", "plot", "gguf"
+            "to --dry-run",
+            *options.INPUT,
+            *options.PLACE,
+            *_BUDGET,
+            "verify",
+            "plot",
+            "gguf",
+            "activations",
         )
     request = WorkloadRequest(**{name: chosen[name] for name in _REQUEST})
     if chosen["dry_run"]:
@@ -113,10 +123,13 @@ def cli(context: click.Context, /, **chosen: Any) -> None:
     budget = Budget(chosen["max_kl"], chosen["max_ppl_increase"], max_size)
     check_budget(budget, request, verify)
     workload = request.load()
-    reporter.protect([*workload.files, *chosen["gguf"]])
-    files = read_files(chosen["gguf"], workload.master)
-    job = partial(run_sweep, workload, dtypes, files, backend_request, verify, budget, on_row)
-    report = reporter.run(job, len(dtypes) + len(files))
+    activations = choose_activations(chosen["activations"], bool(chosen["gguf"]))
+    subjects = sweep_subjects(workload, dtypes, chosen["gguf"], activations)
+    reporter.protect(workload.files)
+    job = partial(
+        run_sweep, workload, subjects, activations, backend_request, verify, budget, on_row
+    )
+    report = reporter.run(job, len(subjects))
     none_fits = bool(report.budget and report.results and report.recommended is None)
     reporter.finish(sweep_view(report), ok=not none_fits)
 
@@ -140,7 +153,10 @@ def main(arguments: list[str] | None = None) -> None:
     outside = ON_COMMAND_LINE.set(True)
     try:
         prepare_process()
-        with warnings.catch_warnings(action="once", category=DtypesweepWarning):
+        with (
+            ending_as_interrupts(),
+            warnings.catch_warnings(action="once", category=DtypesweepWarning),
+        ):
             warnings.showwarning = _show_warning
             cli.main(arguments, "dtypesweep", standalone_mode=False)
     except click.ClickException as error:

@@ -186,6 +186,16 @@ overrides = click.option(
     callback=_overrides,
     help="Hold matching matrices in another dtype. Repeatable; the last match wins.",
 )
+
+
+def activations(default: str) -> Decorator:
+    return click.option(
+        "--activations",
+        type=choice("float32", "llama.cpp"),
+        help=f"llama.cpp rounds each linear's inputs as it does on a CPU.  [default: {default}]",
+    )
+
+
 verify = click.option(
     "--verify",
     type=choice("sample", "full", "off"),

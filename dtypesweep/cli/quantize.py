@@ -16,6 +16,7 @@ from dtypesweep.cli import options
 @click.option("--max-kl", type=float, metavar="X", help="The smallest file within this KL.")
 @click.option("--dtype", "-dtype", metavar="NAME", help="One dtype, such as q4_k or float16.")
 @options.overrides
+@options.activations("llama.cpp")
 @options.source(None)
 @options.fitting("gptq")
 @options.place
@@ -39,7 +40,9 @@ def quantize(**chosen: Any) -> None:
         reporter.backend_request(),
     )
     named = {name: chosen[name] for name in (*options.REQUEST, "overrides") if name != "scale"}
-    job = prepare(WorkloadRequest(**named, for_quantize=True), goal, chosen["save"])
+    job = prepare(
+        WorkloadRequest(**named, for_quantize=True), goal, chosen["save"], chosen["activations"]
+    )
     reporter.protect(job.workload.files)
     work = partial(command.quantize, job, backend_request, chosen["verify"], reporter.on_stage)
     reporter.finish(quantize_view(reporter.run(work, None)))

@@ -10,7 +10,7 @@ import numpy as np
 
 from dtypesweep.backends.base import Backend, DeviceFacts
 from dtypesweep.backends.select import BackendRequest, Skip, open_backend
-from dtypesweep.errors import BackendError, CheckpointChanged, warn
+from dtypesweep.errors import BackendError, CheckpointChanged, collecting_warnings, warn
 from dtypesweep.measure.settings import Settings
 from dtypesweep.version import __version__
 
@@ -56,8 +56,8 @@ class Outcome:
     results: Sequence[Judged] = field(default_factory=list)
 
     def warn(self, message: str) -> None:
-        self.warnings.append(message)
-        warn(message)
+        with collecting_warnings(self.warnings):
+            warn(message)
 
     @property
     def ok(self) -> bool:
@@ -86,7 +86,7 @@ def running(outcome: Outcome, backend_request: BackendRequest) -> Iterator[Backe
             outcome.warnings += identity.warnings
             outcome.versions |= identity.versions
             try:
-                with backend:
+                with collecting_warnings(outcome.warnings), backend:
                     yield backend
             except (BackendError, CheckpointChanged) as error:
                 outcome.error = describe_error(error)

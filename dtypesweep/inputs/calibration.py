@@ -1,13 +1,13 @@
 """The text from which calibrated rounding learns what each matrix's inputs look like."""
 
 import hashlib
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from dtypesweep.arrays import Array
-from dtypesweep.errors import InputError
+from dtypesweep.checkpoints.tokenizer import Tokenizer
+from dtypesweep.errors import InputError, warn
 from dtypesweep.spec.architecture import Architecture
 
 WINDOW = 128
@@ -34,6 +34,12 @@ class Calibration:
     seed: int
     # The path of the text.
     source: str | None = None
+    # What knows how a text starts and ends, if the model has one.
+    tokenizer: Tokenizer | None = None
+
+    @property
+    def prefix(self) -> tuple[int, ...]:
+        return self.tokenizer.prefix if self.tokenizer else ()
 
     @property
     def identity(self) -> str:
@@ -46,9 +52,7 @@ def _shares_text(window: Array, scored: bytes) -> bool:
     return scored[:size] in whole or any(whole[start : start + size] in scored for start in starts)
 
 
-def choose_windows(
-    windows: Array, scored: Array | None, wanted: int, name: str, warn: Callable[[str], None]
-) -> Array:
+def choose_windows(windows: Array, scored: Array | None, wanted: int, name: str) -> Array:
     """Picks evenly from a text, less what is also scored, which would flatter the result."""
     picked: Array = windows[np.linspace(0, len(windows) - 1, min(wanted, len(windows))).astype(int)]
     if scored is not None:

@@ -1,23 +1,21 @@
 """A text to score, as windows of token ids."""
 
-import json
 import os
 import sys
-from collections.abc import Callable
-from pathlib import Path
+from dataclasses import dataclass
 
 import numpy as np
 
 from dtypesweep.arrays import Array
+from dtypesweep.checkpoints.tokenizer import Tokenizer
 from dtypesweep.errors import InputError
 from dtypesweep.files import decoded, reading
-from dtypesweep.inputs.tokenizer import token_ids
+from dtypesweep.inputs.records import Chat, passages_of
 
 STANDARD_INPUT = "-"
 _LARGEST_TEXT_BYTES = 64 << 20
 # No tokenizer averages this many characters a token, so what lies beyond cannot be scored.
 _CHARACTERS_PER_TOKEN = 64
-_JSON_LINES = ".jsonl", ".ndjson"
 _EXPORT = "export its text as JSON Lines (.jsonl) with a `text` field"
 _NOT_TEXT = {
     b"\x1f\x8b": "is compressed with gzip: unpack it first, as with gunzip",
@@ -33,39 +31,15 @@ _NOT_TEXT = {
 }
 
 
-def _text_field(line: str) -> str | None:
-    record = json.loads(line)
-    text = record.get("text") if isinstance(record, dict) else None
-    return text if isinstance(text, str) else None
+@dataclass(frozen=True)
+class Text:
+    """A plain text is one passage, and a data set has one for each record."""
+
+    name: str
+    passages: list[str | Chat]
 
 
-def _joined_records(content: str, name: str, warn: Callable[[str], None]) -> str:
-    texts, without = [], []
-    # Not splitlines, which also breaks at characters that JSON may hold within a string.
-    for number, line in enumerate(content.split("\n"), 1):
-        try:
-            if line.strip() and (text := _text_field(line)) is None:
-                without.append(number)
-            elif line.strip() and text:
-                text.encode()  # JSON can spell half of a surrogate pair
-                texts.append(text)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{name}, line {number}, is not usable JSON: {error}") from error
-    if without and not texts:
-        raise InputError(f'{name}: no line has a `text` field, as in {{"text": "…"}}')
-    if without:
-        warn(f"{name}: {len(without)} line(s) have no `text` field, from line {without[0]} on")
-    return "\n\n".join(texts)
-
-
-def _looks_like_json_lines(text: str) -> bool:
-    try:
-        return _text_field(text.lstrip().partition("\n")[0]) is not None
-    except (ValueError, RecursionError):
-        return False
-
-
-def read_text(path: str | os.PathLike[str], warn: Callable[[str], None]) -> str:
+def read_text(path: str | os.PathLike[str]) -> Text:
     piped = path == STANDARD_INPUT
     name = "standard input" if piped else os.fspath(path)
     if piped and sys.stdin is None:
@@ -80,27 +54,52 @@ def read_text(path: str | os.PathLike[str], warn: Callable[[str], None]) -> str:
     text = decoded(content, name)
     if "\0" in text:
         raise InputError(f"{name} is binary data, not text")
-    if name.lower().endswith(_JSON_LINES):
-        text = _joined_records(text, name, warn)
-    elif name.lower().endswith(".json") or _looks_like_json_lines(text):
-        warn(f"{name} is scored as it stands, JSON and all; only a .jsonl file's `text` is picked")
-    if not text.strip():
+    passages = passages_of(text, name) if text.strip() else []
+    if not any(isinstance(passage, Chat) or passage.strip() for passage in passages):
         raise InputError(f"{name} is empty")
-    return text
+    return Text(name, passages)
+
+
+def _written(passage: str | Chat, tokenizer: Tokenizer) -> str:
+    if isinstance(passage, str):
+        return passage
+    from dtypesweep.inputs.chat_template import render_chat
+
+    return render_chat(passage, tokenizer)
+
+
+def _token_ids(text: Text, tokenizer: Tokenizer, max_tokens: int | None) -> Array:
+    joined = "\n\n".join(_written(passage, tokenizer) for passage in text.passages)
+    if max_tokens:
+        joined = joined[: (max_tokens + 64) * _CHARACTERS_PER_TOKEN]
+    try:
+        joined.encode()
+    except UnicodeError as error:  # JSON can spell half of a surrogate pair
+        raise InputError(f"{text.name} holds text that is not Unicode: {error}") from error
+    ids = tokenizer.encode(joined)
+    # A chat template may write the prefix itself, and every window is given it anyway.
+    repeated = (
+        len(tokenizer.prefix) if tuple(ids[: len(tokenizer.prefix)]) == tokenizer.prefix else 0
+    )
+    return np.array(ids[repeated:][:max_tokens], np.int64)
 
 
 def text_windows(
-    text: str, tokenizer: Path, vocabulary: int, length: int, max_tokens: int | None
+    text: Text, tokenizer: Tokenizer, vocabulary: int, length: int, max_tokens: int | None
 ) -> Array:
     """Gives whole windows, less the remainder; or one short window, if that is all there is."""
-    if max_tokens:
-        text = text[: (max_tokens + 64) * _CHARACTERS_PER_TOKEN]
-    ids = token_ids(tokenizer, text)[:max_tokens]
+    ids = _token_ids(text, tokenizer, max_tokens)
     if len(ids) < 2:
         raise InputError(f"the text has {len(ids)} token(s), and needs at least 2")
     if ids.max() >= vocabulary:
         raise InputError(
-            f"{tokenizer} gives token id {ids.max()}, past the model's vocabulary of {vocabulary}"
+            f"{tokenizer.path} gives token id {ids.max()}, past the model's vocabulary of "
+            f"{vocabulary}"
         )
     length = min(length, len(ids))
     return ids[: len(ids) // length * length].astype(np.int32).reshape(-1, length)
+
+
+def with_prefix(windows: Array, prefix: tuple[int, ...]) -> Array:
+    """Puts a tokenizer's prefix, which is usually BOS, before each window."""
+    return np.hstack([np.tile(np.array(prefix, np.int32), (len(windows), 1)), windows])

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 
@@ -16,9 +16,12 @@ from dtypesweep.backends.base import Backend
 from dtypesweep.backends.cpu import CpuBackend
 from dtypesweep.backends.operators import SCORE, Tensor
 from dtypesweep.errors import InputError
+from dtypesweep.inputs.text import with_prefix
+from dtypesweep.inputs.tokenizer_fit import require_fitting_tokenizer
+from dtypesweep.measure.input_survey import survey_inputs
 from dtypesweep.measure.workload import Workload
 from dtypesweep.models.blocks.smoke import run_smoke
-from dtypesweep.models.language import PASS_ELEMENTS, LanguageModel, Pass, Schedule
+from dtypesweep.models.language import PASS_ELEMENTS, LanguageModel, Pass, Schedule, hidden_passes
 from dtypesweep.models.mounted import MountedWeights
 from dtypesweep.models.state_format import StateFormat
 from dtypesweep.models.stored import StoredModel
@@ -26,7 +29,11 @@ from dtypesweep.reference import blocks as reference_blocks
 from dtypesweep.reference.operators import TOLERANCE, relative_error
 from dtypesweep.verify.expected import reference_layer_weights
 from dtypesweep.verify.sample import VerifySample
+from dtypesweep.verify.sampler import spread
 from dtypesweep.verify.verdict import Coverage, Status, Verdict
+
+# The stretches of tokens whose predictions show whether a tokenizer fits: (count, length).
+_TOKENIZER_SAMPLE = 16, 8
 
 
 @dataclass(frozen=True)
@@ -34,11 +41,15 @@ class Evaluation:
     scores: Array  # SCORE records, [windows, tokens]
     digest: str
     verdict: Verdict | None
+    # Why the output is not finite, where the format is the cause and the backend is not.
+    overflow: str | None = None
 
     @property
     def outcome(self) -> tuple[Status, str | None, float | None]:
         """Gives a row's status, message and kernel error."""
         verdict = self.verdict
+        if self.overflow:
+            return "fail", self.overflow, None
         if verdict and verdict.failure:
             return "fail", verdict.failure, verdict.error
         error = verdict.error if verdict else None
@@ -104,19 +115,6 @@ class _SmokeEvaluator(Evaluator):
         return Evaluation(scores.reshape(x.shape[:2]), weights.digest(), self._verdict(model, y))
 
 
-def hidden_passes(
-    network: LanguageModel, schedule: Schedule, tokens: Array
-) -> Generator[tuple[Pass, Tensor], None, None]:
-    """Gives each pass's final hidden states, which last until the next is asked for."""
-    backend = network.backend
-    with backend.scope():
-        states = network.new_state(1, tokens.shape[1]) if schedule.carries_state else None
-        for one_pass in schedule.passes:
-            with backend.scope():
-                ids = backend.upload(tokens.reshape(-1, 1)[one_pass.tokens])
-                yield one_pass, network.hidden(ids, one_pass, states)
-
-
 def _hidden_store(tokens: int, width: int) -> Array:
     if tokens * width <= PASS_ELEMENTS:
         return np.empty((tokens, width), np.float32)
@@ -139,7 +137,8 @@ class _LanguageEvaluator(Evaluator):
         self, backend: Backend, workload: Workload, verify: str, baseline: StoredModel | None = None
     ) -> None:
         super().__init__(backend, workload, verify, baseline)
-        self._tokens, architecture = workload.inputs, workload.master.architecture
+        self._tokens = with_prefix(workload.inputs, workload.prefix)
+        architecture = workload.master.architecture
         windows, length = self._tokens.shape
         self._schedule = Schedule.of(backend, architecture, windows, length, workload.batch)
         self._piece_tokens = self._schedule.pieces[0].stop
@@ -165,7 +164,25 @@ class _LanguageEvaluator(Evaluator):
                 self._master_hidden[one_pass.tokens] = self._backend.read(hidden)
                 scores[one_pass.tokens] = self._score(network, one_pass, hidden)
         self._master_verdict = sample.verdict if sample else None
-        return scores.reshape(self._tokens.shape) if self._workload.has_text else None
+        self._require_fitting_tokenizer(network)
+        return self._by_window(scores) if self._workload.has_text else None
+
+    def _by_window(self, scores: Array) -> Array:
+        """Leaves out BOS's own outputs, so that the same tokens are scored with it and without."""
+        return scores.reshape(self._tokens.shape)[:, len(self._workload.prefix) :]
+
+    def _require_fitting_tokenizer(self, network: LanguageModel) -> None:
+        tokenizer, master = self._workload.tokenizer, self._workload.master
+        if tokenizer is None or master.random or not self._workload.settings["text"]:
+            return
+        if not len(tokenizer.missing_ids(master.architecture.vocabulary)):
+            return
+        rows = spread(len(self._master_hidden), *_TOKENIZER_SAMPLE)
+        with network.holding_head():
+            hidden = self._backend.upload(self._master_hidden[np.r_[tuple(rows)]])
+            logits = self._backend.empty(hidden.shape[0], master.architecture.vocabulary)
+            network.logits(self._backend, hidden, logits)
+            require_fitting_tokenizer(tokenizer, self._backend.read(logits))
 
     def _run(self, model: StoredModel, state_format: StateFormat | None) -> Evaluation:
         weights = MountedWeights(self._backend, model, hashing=True)
@@ -178,7 +195,23 @@ class _LanguageEvaluator(Evaluator):
         ):
             scores = np.concatenate([self._score(network, *each) for each in passes])
         verdict = sample.verdict if sample else None
-        return Evaluation(scores.reshape(self._tokens.shape), weights.digest(), verdict)
+        scores = self._by_window(scores)
+        return Evaluation(scores, weights.digest(), verdict, self._overflow(model, scores))
+
+    def _overflow(self, model: StoredModel, scores: Array) -> str | None:
+        broken = np.flatnonzero(~np.isfinite(scores["squares"]).all(1))
+        if not (model.activations and broken.size):
+            return None
+        formats = {name: [rounding] for name, rounding in model.activations.items()}
+        surveyed = survey_inputs(
+            self._backend, model.with_activations({}), self._tokens[broken[:1]], formats
+        )
+        faults = (
+            inputs.fault(model.activations[name])
+            for name, inputs in surveyed.items()
+            if inputs.overflowing
+        )
+        return next(faults, None)
 
     def _score(self, network: LanguageModel, one_pass: Pass, hidden: Tensor) -> Array:
         backend, vocabulary = self._backend, network.architecture.vocabulary
@@ -188,9 +221,9 @@ class _LanguageEvaluator(Evaluator):
                 with backend.scope():
                     ops, count = network.watcher.outside_layers(piece), rows.stop - rows.start
                     logits, master_logits = (backend.empty(count, vocabulary) for _ in range(2))
-                    ops.linear(hidden[rows, :], network.head, logits)
+                    network.logits(ops, hidden[rows, :], logits)
                     master_hidden = backend.upload(self._master_hidden[one_pass.tokens][rows])
-                    backend.linear(master_hidden, self._master.head, master_logits)
+                    self._master.logits(backend, master_hidden, master_logits)
                     targets = backend.upload(self._targets[one_pass.tokens][rows])
                     scores.append(ops.score(logits, master_logits, targets))
         return np.concatenate(scores)

@@ -16,6 +16,10 @@ class Settings(TypedDict, total=False):
     seq_len: int
     windows: int
     text: str | None
+    # The ids that go before each window: usually BOS, or none.
+    bos: list[int]
+    # `float32`, or the runtime whose rounding of activations is asked for.
+    activations: str
     # `text:` and a hash, or `seed:` and the seed of the sample.
     calibration: str
     # What only some commands have.

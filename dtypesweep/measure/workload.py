@@ -2,13 +2,17 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dtypesweep.arguments import check_integer, check_path, check_seed, option
 from dtypesweep.arrays import Array
+from dtypesweep.checkpoints.checkpoint import Checkpoint
 from dtypesweep.checkpoints.load import load_master
-from dtypesweep.errors import InputError, warn
+from dtypesweep.checkpoints.tokenizer import Tokenizer
+from dtypesweep.checkpoints.tokenizer_reader import read_tokenizer
+from dtypesweep.checkpoints.tokenizer_source import has_tokenizer
+from dtypesweep.errors import InputError, collecting_warnings, warn
 from dtypesweep.formats.storage import check_fit, parse_scale
 from dtypesweep.inputs.calibration import (
     WINDOW,
@@ -18,7 +22,6 @@ from dtypesweep.inputs.calibration import (
     windows_wanted,
 )
 from dtypesweep.inputs.text import STANDARD_INPUT, read_text, text_windows
-from dtypesweep.inputs.tokenizer import find_tokenizer
 from dtypesweep.measure.settings import Settings
 from dtypesweep.models.stored import Recipe
 from dtypesweep.spec import seeded
@@ -44,6 +47,9 @@ class Workload:
     files: list[Path]
     warnings: list[str]
     calibration: Calibration
+    tokenizer: Tokenizer | None = None
+    # The ids that go before each window of `inputs`, and whose outputs are not scored.
+    prefix: tuple[int, ...] = ()
 
     @property
     def master(self) -> Master:
@@ -101,7 +107,7 @@ class WorkloadRequest:
                     f"{option(name)} needs a language model: name one with {option('model')}"
                 )
         needless = {
-            "tokenizer": self.text is None and self.calibration is None and not self.for_quantize,
+            "tokenizer": self.text is None and (not self._calibrates or self.model == "smoke"),
             "max_tokens": self.text is None,
         }
         for name, is_needless in needless.items():
@@ -136,7 +142,19 @@ class WorkloadRequest:
             raise InputError(f"{option('seed')} has nothing to draw with a checkpoint and a text")
         return None
 
+    def _tokenizer(self, master: Master) -> Tokenizer | None:
+        """Sampling does better with one, but only a text or a file cannot do without."""
+        is_named = any(each is not None for each in (self.text, self.calibration, self.tokenizer))
+        is_written = self.for_quantize and isinstance(master, Checkpoint)
+        if is_named or is_written or (self._calibrates and has_tokenizer(master)):
+            return read_tokenizer(master, self.tokenizer)
+        return None
+
     def load(self) -> Workload:
+        with collecting_warnings(warnings := list[str]()):
+            return self._load(warnings)
+
+    def _load(self, warnings: list[str]) -> Workload:
         smoke = self.model == "smoke"
         length, batch = int(self.seq_len or (3 if smoke else 128)), int(self.batch or 1)
         tokens = f"{option('batch')} × {option('seq_len')}"
@@ -145,48 +163,48 @@ class WorkloadRequest:
         if smoke and batch * length * int(self.d_model or DEFAULT_WIDTH) > _MOST_SMOKE_INPUTS:
             limit = f"past the limit of {_MOST_SMOKE_INPUTS}"
             raise InputError(f"{tokens} × {option('d_model')} is {limit}")
-        doubts: list[str] = []
         text, calibration_text = (
-            None if path is None else read_text(path, doubts.append)
-            for path in (self.text, self.calibration)
+            None if path is None else read_text(path) for path in (self.text, self.calibration)
         )
         recipe = self.recipe()
         master, architecture = recipe.master, recipe.master.architecture
-        seed, files = self._seed(master), list(master.files)
-        if text or calibration_text:
-            files.append(tokenizer := find_tokenizer(master, self.tokenizer, doubts.append).path)
+        seed, tokenizer = self._seed(master), self._tokenizer(master)
         if smoke:
             inputs = smoke_input(batch, length, architecture.width, seed)
-        elif text is None:
-            inputs = seeded.tokens(self.seed or 0, batch, length, architecture.vocabulary)
-        else:
+        elif text and tokenizer:
             inputs = text_windows(text, tokenizer, architecture.vocabulary, length, self.max_tokens)
-        windows = None
-        if calibration_text:
+        else:
+            inputs = seeded.tokens(self.seed or 0, batch, length, architecture.vocabulary)
+        calibration = Calibration(None, int(self.seed or 0), tokenizer=tokenizer)
+        if calibration_text and tokenizer:
             windows = choose_windows(
                 text_windows(calibration_text, tokenizer, architecture.vocabulary, WINDOW, None),
                 inputs if text else None,
                 windows_wanted(architecture),
                 str(self.calibration),
-                doubts.append,
             )
-        calibration = Calibration(
-            windows, int(self.seed or 0), None if windows is None else str(self.calibration)
-        )
-        for message in doubts:
-            warn(message)
+            calibration = replace(calibration, tokens=windows, source=str(self.calibration))
         settings: Settings = {
             **recipe_settings(recipe),
             "seed": seed,
             "seq_len": inputs.shape[1],
             "windows": inputs.shape[0],
-            "text": text and token_hash(inputs),
+            "text": token_hash(inputs) if text else None,
+            "bos": list(calibration.prefix),
         }
         if self._calibrates:
             settings["calibration"] = calibration.identity
-        warnings = [*master.warnings, *doubts]
         return Workload(
-            recipe, inputs, self.batch, bool(text), settings, files, warnings, calibration
+            recipe=recipe,
+            inputs=inputs,
+            batch=self.batch,
+            has_text=bool(text),
+            settings=settings,
+            files=[*master.files, *(tokenizer.files if tokenizer else ())],
+            warnings=warnings,
+            calibration=calibration,
+            tokenizer=tokenizer,
+            prefix=calibration.prefix if text else (),
         )
 
 

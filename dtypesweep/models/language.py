@@ -1,11 +1,12 @@
 """A language model, run layer by layer over pieces of the input, so that memory stays bounded."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
+from dtypesweep.arrays import Array
 from dtypesweep.backends.base import Backend
-from dtypesweep.backends.operators import Matrix, Operators, Tensor
+from dtypesweep.backends.operators import Operators, Tensor
 from dtypesweep.models.blocks.layer import run_layer
 from dtypesweep.models.blocks.parts import LayerState
 from dtypesweep.models.mounted import MountedWeights
@@ -155,9 +156,10 @@ class LanguageModel:
     def holding_head(self) -> AbstractContextManager[None]:
         return self.weights.holding([self._master.head])
 
-    @property
-    def head(self) -> Matrix:
-        return self.weights.matrices[self._master.head]
+    def logits(self, ops: Operators, hidden: Tensor, out: Tensor) -> None:
+        """Needs the head to be mounted."""
+        head = self._master.head
+        ops.linear(self.weights.rounded_inputs(ops, hidden, head), self.weights.matrices[head], out)
 
     def logit_blocks(self, one_pass: Pass) -> Iterator[tuple[Piece, slice]]:
         """Cuts the rows of a pass into blocks whose logits fit in memory."""
@@ -167,3 +169,16 @@ class LanguageModel:
             blocks = -(-(rows.stop - rows.start) // most)
             for block in spans(rows.stop, -(-(rows.stop - rows.start) // blocks), rows.start):
                 yield piece, block
+
+
+def hidden_passes(
+    network: LanguageModel, schedule: Schedule, tokens: Array
+) -> Generator[tuple[Pass, Tensor], None, None]:
+    """Gives each pass's final hidden states, which last until the next is asked for."""
+    backend = network.backend
+    with backend.scope():
+        states = network.new_state(1, tokens.shape[1]) if schedule.carries_state else None
+        for one_pass in schedule.passes:
+            with backend.scope():
+                ids = backend.upload(tokens.reshape(-1, 1)[one_pass.tokens])
+                yield one_pass, network.hidden(ids, one_pass, states)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from dtypesweep.backends.base import Backend
-from dtypesweep.backends.operators import Matrix, Tensor
+from dtypesweep.backends.operators import Matrix, Operators, Tensor
 from dtypesweep.formats.digest import MatrixHash, weights_digest
 from dtypesweep.formats.stored_matrix import StoredMatrix
 from dtypesweep.models.stored import StoredModel
@@ -59,6 +59,13 @@ class MountedWeights:
         return self.holding(
             n for n in master.layer(index).values() if master.spec(n).expert is None
         )
+
+    def rounded_inputs(self, ops: Operators, x: Tensor, name: str) -> Tensor:
+        """Gives `x` as the matrix of this name takes it."""
+        if (rounding := self.model.activations.get(name)) is None:
+            return x
+        ops.round_activations(x, rounding, rounded := ops.empty(*x.shape))
+        return rounded
 
     def origin(self, matrix: Matrix) -> StoredMatrix:
         return self._origins[id(matrix)]

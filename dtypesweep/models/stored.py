@@ -14,6 +14,7 @@ from dtypesweep.backends.shapes import (
     Shape,
 )
 from dtypesweep.errors import InputError
+from dtypesweep.formats.activations import ActivationFormat
 from dtypesweep.formats.codec import Encoded, Encoder
 from dtypesweep.formats.registry import DType, find_dtype
 from dtypesweep.formats.storage import MASTER, Storage, parse_scale
@@ -24,32 +25,45 @@ from dtypesweep.spec.tensors import kind_of
 Rounded = Callable[[str, Storage], Encoded]
 
 
+def fallbacks_of(asked: Mapping[str, Storage], used: Mapping[str, Storage]) -> dict[str, str]:
+    """Maps each kind of tensor whose rows its dtype's blocks don't divide, to its dtypes."""
+    found: dict[str, dict[str, None]] = {}
+    for name, storage in used.items():
+        if storage != asked[name]:
+            found.setdefault(kind_of(name), {})[storage.dtype.name] = None
+    return {kind: "/".join(dtypes) for kind, dtypes in found.items()}
+
+
 class StoredModel:
     """Every swept matrix has a storage. Another tensor that has one is rounded, then widened.
 
     `rounded` gives the matrices of `--fit gptq`, which must be rounded before they can be mounted.
+    `activations` names the matrices whose inputs are rounded. The others take float32.
     """
 
     def __init__(
-        self, master: Master, storages: Mapping[str, Storage], rounded: Rounded | None = None
+        self,
+        master: Master,
+        storages: Mapping[str, Storage],
+        rounded: Rounded | None = None,
+        activations: Mapping[str, ActivationFormat] | None = None,
     ) -> None:
         self.master, self._asked, self._rounded = master, storages, rounded
+        self.activations = activations or {}
         self.storages = {
             name: storage.for_columns(master.tensors[name].shape[1])
             for name, storage in storages.items()
         }
 
     def with_rounded(self, rounded: Rounded) -> "StoredModel":
-        return StoredModel(self.master, self._asked, rounded)
+        return StoredModel(self.master, self._asked, rounded, self.activations)
+
+    def with_activations(self, activations: Mapping[str, ActivationFormat]) -> "StoredModel":
+        return StoredModel(self.master, self._asked, self._rounded, activations)
 
     @property
     def fallbacks(self) -> dict[str, str]:
-        """Maps each kind of tensor whose rows its dtype's blocks don't divide, to its dtypes."""
-        found: dict[str, dict[str, None]] = {}
-        for name, storage in self.storages.items():
-            if storage != self._asked[name]:
-                found.setdefault(kind_of(name), {})[storage.dtype.name] = None
-        return {kind: "/".join(dtypes) for kind, dtypes in found.items()}
+        return fallbacks_of(self._asked, self.storages)
 
     @property
     def needing_calibration(self) -> dict[str, Storage]:
@@ -94,7 +108,7 @@ class StoredModel:
 
     def shapes(self, tokens: int) -> list[Shape]:
         """Lists what a forward pass of this many tokens will ask of its matrices."""
-        shapes: list[Shape] = []
+        shapes: list[Shape] = ["round_activations"] if self.activations else []
         embedding = self.master.architecture.embedding
         for name in self.master.matrices:
             storage = self.storages[name]
@@ -165,9 +179,10 @@ class Recipe:
     def storage(self, dtype: DType | str) -> Storage:
         return Storage.of(dtype, self.scale, self.fit)
 
+    def asked(self, dtype: DType | str) -> dict[str, Storage]:
+        """Gives each matrix's storage, before any falls back."""
+        storages = dict.fromkeys(self.master.matrices, self.storage(dtype))
+        return storages | {name: self.storage(held) for name, held in self.held.items()}
+
     def model(self, dtype: DType | str) -> StoredModel:
-        swept = self.storage(dtype)
-        storages = dict.fromkeys(self.master.matrices, swept)
-        return StoredModel(
-            self.master, storages | {k: self.storage(v) for k, v in self.held.items()}
-        )
+        return StoredModel(self.master, self.asked(dtype))

@@ -97,7 +97,7 @@ def _mamba2(x: Array, w: Weights, block: Mamba2) -> Array:
 
 
 def _attention(x: Array, w: Weights, block: Attention) -> Array:
-    turn = block.head_width, block.rotated, block.rotated, 0, block.base
+    turn = block.head_width, block.rotated, block.rotated, 0, block.base, block.rope_scaling
     q, k = (rotary(w.project(x, name), *turn) for name in ("q_proj", "k_proj"))
     by_kv_head = (np.split(each, block.kv_heads, axis=1) for each in (q, k, w.project(x, "v_proj")))
     positions = np.arange(len(x))

@@ -8,6 +8,7 @@ import math
 import numpy as np
 
 from dtypesweep.arrays import Array, position_signs
+from dtypesweep.spec.rope import RopeScaling
 
 TOLERANCE = 1e-5
 SCAN_TOLERANCE = 1e-4
@@ -108,12 +109,26 @@ def skip_and_gate(y: Array, u: Array, skip: Array | None, gate: Array | None) ->
     return y if gate is None else y * silu(gate)
 
 
-def rotary(x: Array, head_width: int, rotated: int, pairing: int, start: int, base: float) -> Array:
+def _scaled_frequency(frequency: float, scaling: RopeScaling) -> float:
+    turns, slowed = scaling.context * frequency / math.tau, frequency / scaling.factor
+    return float(np.interp(turns, [scaling.slow_turns, scaling.fast_turns], [slowed, frequency]))
+
+
+def rotary(
+    x: Array,
+    head_width: int,
+    rotated: int,
+    pairing: int,
+    start: int,
+    base: float,
+    scaling: RopeScaling,
+) -> Array:
     y = wide(x).copy().reshape(len(x), -1, head_width)
     positions = start + np.arange(len(x))[:, None]
     for i in range(rotated // 2):
         j = i + pairing // 2
-        turned = (y[..., i] + 1j * y[..., j]) * np.exp(1j * positions / base ** (2 * i / pairing))
+        frequency = _scaled_frequency(1 / base ** (2 * i / pairing), scaling)
+        turned = (y[..., i] + 1j * y[..., j]) * np.exp(1j * positions * frequency)
         y[..., i], y[..., j] = turned.real, turned.imag
     return y.reshape(x.shape)
 

@@ -6,7 +6,13 @@ from dataclasses import dataclass
 
 from dtypesweep.commands.quantize.records import QuantizeReport
 from dtypesweep.commands.sweep.records import Row
-from dtypesweep.report.sweep_view import coverage_note, row_columns, row_line, weights_note
+from dtypesweep.report.sweep_view import (
+    after_bos,
+    coverage_note,
+    row_columns,
+    row_line,
+    weights_note,
+)
 from dtypesweep.report.view import (
     Column,
     Table,
@@ -75,7 +81,10 @@ def _verdict(report: QuantizeReport) -> list[str]:
 def quantize_title(report: QuantizeReport) -> str:
     settings = report.settings
     kind = "sampled " if str(settings["text"]).startswith("seed:") else ""
-    scored = f"scored on {settings['windows']} × {settings['seq_len']} {kind}tokens"
+    scored = (
+        f"scored on {settings['windows']} × {settings['seq_len']} {kind}tokens{after_bos(report)}"
+    )
+    scored += f" with {settings['activations']} activations"
     return (
         f"{report.source}, fit {settings['fit']}, calibration {settings['calibration']}, {scored}"
     )

@@ -8,6 +8,7 @@ from dtypesweep.commands.outcome import Outcome
 from dtypesweep.commands.state import StateRow
 from dtypesweep.commands.sweep.dry_run import Size, Sizes
 from dtypesweep.commands.sweep.records import Report, Row
+from dtypesweep.formats.activations import FLOAT32
 from dtypesweep.formats.registry import set_of
 from dtypesweep.report.view import (
     VERDICT,
@@ -63,6 +64,7 @@ def row_line(row: Row) -> str:
     words += pairs(row, weight_bytes="d", perplexity=".6g", perplexity_stderr=".2g")
     words += pairs(row, kl=".6g", kl_stderr=".2g", top1=".4f", kl_p99=".4g", kl_max=".4g")
     words += pairs(row, file_bytes="d") + fallback_words(row.fallbacks)
+    words += pairs(row, activations="s") if row.activations != FLOAT32 else []
     return " ".join([*words, verdict(row)])
 
 
@@ -72,7 +74,8 @@ def summary_line(outcome: Outcome, rows: list[Row]) -> str:
     parts += [f"extended formats={counts['extended']}"] if counts["extended"] else []
     parts += other_counts(counts)
     parts += [f"files={files}"] if (files := sum(bool(row.file) for row in rows)) else []
-    parts += ["activations=float32", "parameters=native dtype", f"backend={outcome.backend}"]
+    activations = ",".join(dict.fromkeys(row.activations for row in rows)) or FLOAT32
+    parts += [f"activations={activations}", "parameters=native dtype", f"backend={outcome.backend}"]
     parts += [f"model={outcome.source}", f"scale={settings['scale']}"]
     parts += [f"fit={settings['fit']}"] if settings["fit"] != "absmax" else []
     parts += [f"calibration={settings['calibration']}"] if "calibration" in settings else []
@@ -83,10 +86,14 @@ def summary_line(outcome: Outcome, rows: list[Row]) -> str:
     return "; ".join(parts)
 
 
+def after_bos(outcome: Outcome) -> str:
+    return " after BOS" if outcome.settings.get("bos") and outcome.settings["text"] else ""
+
+
 def describe_windows(outcome: Outcome) -> str:
     settings = outcome.settings
     kind = "" if settings["text"] or settings["model"] == "smoke" else "random "
-    return f"{settings['windows']} × {settings['seq_len']} {kind}tokens"
+    return f"{settings['windows']} × {settings['seq_len']} {kind}tokens{after_bos(outcome)}"
 
 
 def describe_settings(outcome: Outcome) -> str:
@@ -145,9 +152,11 @@ def row_columns(report: Outcome) -> list[Column[Row]]:
         "dtype", lambda row: row.dtype + (" *" if row.pareto else ""), numeric=False
     )
     kernel_error = figure("kernel error", "kernel_error", ".1e")
+    rounds = report.settings.get("activations", FLOAT32) != FLOAT32
+    names = [name, label("activations", "activations")] if rounds else [name]
     if report.settings["text"]:
         return [
-            name,
+            *names,
             _MODEL_SIZE,
             Column("perplexity", lambda r: with_interval(r.perplexity, r.perplexity_interval, 4)),
             Column("KL", lambda row: with_interval(row.kl, row.kl_interval)),
@@ -161,7 +170,7 @@ def row_columns(report: Outcome) -> list[Column[Row]]:
             VERDICT,
         ]
     return [
-        name,
+        *names,
         figure("bits", "bits", "d"),
         Column("weight size", lambda row: size(row.weight_bytes)),
         figure("checksum", "checksum", ".8g"),

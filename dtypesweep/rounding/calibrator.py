@@ -11,6 +11,7 @@ from dtypesweep.arrays import Array
 from dtypesweep.backends.base import Backend
 from dtypesweep.formats.codec import ArraySource, Encoded, clipped_extremes
 from dtypesweep.inputs.calibration import WINDOW, Calibration, windows_wanted
+from dtypesweep.inputs.text import with_prefix
 from dtypesweep.models.stored import StoredModel
 from dtypesweep.rounding.gptq import Curvature, round_compensated
 from dtypesweep.rounding.hessians import matrix_hessians
@@ -51,17 +52,18 @@ class Calibrator:
 
     @cached_property
     def inputs(self) -> Array:
-        """Gives token ids [windows, tokens], or for smoke, activations."""
+        """Gives token ids [windows, tokens] with any BOS, or for smoke, activations."""
         master, seed = self._master, self._calibration.seed
         shape = windows_wanted(master.architecture), WINDOW
-        if self._calibration.tokens is not None:
-            return self._calibration.tokens
         if master.is_smoke:
             count = shape[1] * 8 * master.architecture.width
             return seeded.normal(seed, "calibration", 0, count, 1).reshape(8, shape[1], -1)
-        return sample_text(
-            self._backend, master, seed, "text to calibrate on", shape, self._on_progress
-        )
+        if (tokens := self._calibration.tokens) is None:
+            purpose = "text to calibrate on"
+            tokens = sample_text(
+                self._backend, master, self._calibration, purpose, shape, self._on_progress
+            )
+        return with_prefix(tokens, self._calibration.prefix)
 
     def _hessians(self) -> Iterator[tuple[str, Array | None]]:
         """Yields each matrix's, a layer at a time. An embedding that is only looked up has none."""

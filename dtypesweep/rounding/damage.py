@@ -3,6 +3,8 @@
 A few probes round some matrices coarsely and measure the KL. Damage is then taken to grow with the
 squared error in a matrix's outputs, which a sample of its rows gives for any storage. The probes
 are as many for 600 layers as for 8, so the time grows only with the model's size.
+
+Rounding a matrix's inputs makes errors in its outputs too, which the same probes turn into KL.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,6 +19,7 @@ from dtypesweep.formats.codec import ArraySource, Encoder
 from dtypesweep.formats.storage import Storage
 from dtypesweep.measure import metrics
 from dtypesweep.measure.evaluate import evaluator
+from dtypesweep.measure.input_survey import InputErrors
 from dtypesweep.measure.workload import Workload
 from dtypesweep.models.stored import StoredModel
 from dtypesweep.parallel import thread_map
@@ -49,6 +52,10 @@ def _probe_groups(master: Master, names: Sequence[str]) -> list[list[str]]:
     return list(groups.values())
 
 
+def probe_windows(calibration: Array) -> Array:
+    return calibration[:: max(1, len(calibration) // _PROBE_WINDOWS)][:_PROBE_WINDOWS]
+
+
 def _probe(
     backend: Backend,
     workload: Workload,
@@ -57,7 +64,11 @@ def _probe(
     on_progress: OnProgress,
 ) -> list[float]:
     master = workload.master
-    runner = evaluator(backend, replace(workload, inputs=tokens, batch=None, has_text=False), "off")
+    runner = evaluator(
+        backend,
+        replace(workload, inputs=tokens, batch=None, has_text=False, prefix=(), tokenizer=None),
+        "off",
+    )
     unrounded = StoredModel.unrounded(master).storages
     models = [StoredModel(master, unrounded | dict.fromkeys(names, _PROBE)) for names in groups]
     runner.expect(models)
@@ -70,7 +81,7 @@ def _probe(
     return kls
 
 
-def _sample_rows(tensor: MasterTensor) -> ArraySource:
+def sample_rows(tensor: MasterTensor) -> ArraySource:
     rows, columns = tensor.shape
     count = min(rows, max(_LEAST_SAMPLED_ROWS, _SAMPLED_WEIGHTS // columns))
     picked = np.linspace(0, rows - 1, count).astype(int).tolist()
@@ -96,30 +107,62 @@ def _output_errors(
     return errors
 
 
+def _errors_from_inputs(tensor: MasterTensor, inputs: InputErrors) -> Array:
+    """Gives the probe's squared error in the outputs, then that of each rounding of the inputs.
+
+    They are shares of the outputs' own squares. GPTQ's damping is left out, since beside an outlier
+    it would make the probe's error seem many times what it is.
+    """
+    source = sample_rows(tensor)
+    weights, rounded = (
+        source.read(slice(None)),
+        Encoder(source, _PROBE).rounded(slice(0, source.shape[0])),
+    )
+    squares, gaps = (
+        np.square(each, dtype=np.float64).sum(0) for each in (weights, rounded - weights)
+    )
+    errors: Array = np.append(gaps @ inputs.squares, inputs.errors @ squares) / (
+        squares @ inputs.squares or 1
+    )
+    return errors
+
+
+def _damage(errors: Mapping[str, Array], names: list[str], kl: float) -> dict[str, Array]:
+    """Each matrix's errors start with the probe's, which between them caused `kl`."""
+    probed = {name: errors[name] for name in names if name in errors}
+    # The floor keeps a finer storage the better one, even where a probe showed no harm.
+    rate = max(kl, 1e-12) / (sum(each[0] for each in probed.values()) or 1)
+    return {name: rate * each[1:] for name, each in probed.items()}
+
+
 def predict_damage(
     backend: Backend,
     workload: Workload,
     calibrator: Calibrator,
     candidates: Mapping[str, Sequence[Storage]],
+    input_errors: Mapping[str, InputErrors],
     on_progress: OnProgress,
 ) -> dict[str, Array]:
-    """Gives, for each matrix, the KL that each of its candidates would add."""
+    """Gives, for each matrix, the KL that each of its candidates would add.
+
+    `input_errors` has a row for each candidate, for those matrices whose inputs are rounded.
+    """
     master = workload.master
 
     def prepare(name: str) -> Task[Array]:
-        sample = _sample_rows(master.tensors[name])
+        sample = sample_rows(master.tensors[name])
         return partial(_output_errors, sample, [_PROBE, *candidates[name]])
 
-    errors = dict(calibrator.for_each_matrix("Calibrating", master.matrices, prepare))
+    from_weights = dict(calibrator.for_each_matrix("Calibrating", master.matrices, prepare))
+    from_inputs = {
+        k: _errors_from_inputs(master.tensors[k], each) for k, each in input_errors.items()
+    }
     groups = _probe_groups(master, master.matrices)
     with backend.scope():
-        tokens = calibrator.inputs[:: max(1, len(calibrator.inputs) // _PROBE_WINDOWS)][
-            :_PROBE_WINDOWS
-        ]
-        kls = _probe(backend, workload, tokens, groups, on_progress)
+        kls = _probe(backend, workload, probe_windows(calibrator.inputs), groups, on_progress)
     damage: dict[str, Array] = {}
     for names, kl in zip(groups, kls, strict=True):
-        # The floor keeps a finer storage the better one, even where a probe showed no harm.
-        rate = max(kl, 1e-12) / (sum(errors[name][0] for name in names) or 1)
-        damage |= {name: rate * errors[name][1:] for name in names}
+        damage |= _damage(from_weights, names, kl)
+        for name, more in _damage(from_inputs, names, kl).items():
+            damage[name] += more
     return damage

@@ -1,4 +1,8 @@
-"""Text that a model writes for itself, at temperature 1, from random first tokens."""
+"""Text that a model writes for itself, at temperature 1.
+
+A text starts with BOS where the tokenizer adds one, and otherwise with a random token. After an end
+token a new text starts, since a model that is left to go on may write nothing but padding.
+"""
 
 import numpy as np
 
@@ -6,6 +10,7 @@ from dtypesweep.arrays import Array
 from dtypesweep.backends.base import Backend
 from dtypesweep.errors import BackendError
 from dtypesweep.formats.storage import Storage
+from dtypesweep.inputs.calibration import Calibration
 from dtypesweep.models.language import LanguageModel, Pass, Piece
 from dtypesweep.models.mounted import MountedWeights
 from dtypesweep.models.stored import StoredModel
@@ -18,6 +23,8 @@ from dtypesweep.spec.master import Master
 # Every layer is needed for every token, so all are mounted, at half their size.
 _STORAGE = Storage.of("bfloat16")
 _STATE_PER_LOGIT = 16
+# No text ends sooner, so that a model which remembers its last end token still writes something.
+_SHORTEST_TEXT = 16
 
 
 def _draw(logits: Array, uniform: Array) -> Array:
@@ -33,17 +40,39 @@ def _draw(logits: Array, uniform: Array) -> Array:
     return np.concatenate(thread_map(draw_rows, row_blocks(*logits.shape)))
 
 
+class _Texts:
+    """Fills in windows a position at a time. They hold random tokens to begin with."""
+
+    def __init__(self, tokens: Array, uniform: Array, calibration: Calibration) -> None:
+        self._tokens, self._uniform, self._prefix = tokens, uniform, calibration.prefix
+        self._ends = np.array(calibration.tokenizer.ends if calibration.tokenizer else (), int)
+        # How many tokens each window's present text has.
+        self._lengths = np.ones(len(tokens), int)
+        if self._prefix:
+            tokens[:, 0] = self._prefix[0]
+
+    def advance(self, logits: Array, position: int) -> None:
+        lengths, column = self._lengths, self._tokens[:, position]
+        logits[np.ix_(lengths < _SHORTEST_TEXT, self._ends)] = logits.min()
+        drawn = _draw(logits, self._uniform[:, position])
+        opening = np.take(self._prefix, lengths, mode="clip") if self._prefix else column
+        is_drawn = lengths >= max(len(self._prefix), 1)
+        column[:] = np.where(is_drawn, drawn, opening)
+        self._lengths = np.where(is_drawn & np.isin(drawn, self._ends), 0, lengths + 1)
+
+
 def sample_text(
     backend: Backend,
     master: Master,
-    seed: int,
+    calibration: Calibration,
     purpose: str,
     shape: tuple[int, int],
     on_progress: OnProgress,
 ) -> Array:
-    """Gives token ids [windows, tokens]. Each `purpose` has random numbers of its own."""
-    (windows, length), architecture = shape, master.architecture
-    words = seeded.words(seed, purpose, 0, windows * length).reshape(shape)
+    """Gives token ids [windows, tokens], less the first BOS. Each `purpose` draws its own."""
+    architecture, prefix = master.architecture, calibration.prefix
+    windows, length = shape[0], len(prefix) + shape[1]
+    words = seeded.words(calibration.seed, purpose, 0, windows * length).reshape(windows, length)
     uniform = (words >> np.uint64(11)) * 2.0**-53
     tokens = (uniform * architecture.vocabulary).astype(np.int32)
     carried = (block.state_shapes(1, length).values() for block in architecture.blocks(Block))
@@ -59,18 +88,19 @@ def sample_text(
             with backend.scope():
                 states = network.new_state(count, length)
                 logits = backend.empty(count, architecture.vocabulary)
+                texts = _Texts(tokens[batch], uniform[batch], calibration)
                 for time in range(length - 1):
                     with backend.scope():
                         step = Pass((Piece(0, count, count, fresh=time == 0),))
                         hidden = network.hidden(
                             backend.upload(tokens[batch, time, None]), step, states
                         )
-                        backend.linear(hidden, network.head, logits)
-                    tokens[batch, time + 1] = _draw(backend.read(logits), uniform[batch, time + 1])
+                        network.logits(backend, hidden, logits)
+                    texts.advance(backend.read(logits), time + 1)
                     on_progress(
                         f"Sampling {purpose}",
                         number * (length - 1) + time + 1,
                         len(batches) * (length - 1),
                     )
     backend.trim()
-    return tokens
+    return tokens[:, len(prefix) :]

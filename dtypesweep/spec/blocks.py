@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from dtypesweep.spec.rope import UNSCALED, RopeScaling
 from dtypesweep.spec.tensors import Tensors, TensorSpec, biases, matrix, norm, under
 
 StateShapes = dict[str, tuple[int, int]]
@@ -123,6 +124,7 @@ class Attention(Block):
     rotated: int = 0
     base: float = 10000.0
     biased: tuple[str, ...] = ()
+    rope_scaling: RopeScaling = UNSCALED
 
     def tensors(self, width: int) -> Tensors:
         queries, keys = self.heads * self.head_width, self.kv_heads * self.head_width

@@ -60,6 +60,16 @@ class MasterTensor:
             self._rows_seen = stop
         return values
 
+    def scaled(self, factor: Array | float) -> "MasterTensor":
+        """`factor` is one number, or one for each row of a matrix or each element of a vector."""
+        by_row = (
+            np.asarray(factor, np.float32).reshape(-1, 1)
+            if self.shape[0] > 1
+            else np.float32(factor)
+        )
+        factors = np.broadcast_to(by_row, self.shape)
+        return MasterTensor(self.name, self.shape, lambda rows: self.read(rows) * factors[rows])
+
     @property
     def extremes(self) -> tuple[float, float]:
         if self._rows_seen < self.shape[0]:

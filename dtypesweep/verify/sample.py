@@ -54,7 +54,8 @@ def _one_of_each_kind(architecture: Architecture, sampled: set[int]) -> set[int]
 class VerifySample(Watcher):
     """Verifies the sampled layers on the first and last piece, and one of each kind as a whole.
 
-    A state that is rounded cannot follow the reference's through a whole layer.
+    A state or activations that are rounded cannot follow the reference's through a whole layer,
+    since the least difference before a rounding can become a whole step after it.
     """
 
     def __init__(
@@ -82,7 +83,8 @@ class VerifySample(Watcher):
                 <= _CHEAP_LAYER
             )
 
-        kinds = set() if rounds_state else _one_of_each_kind(master.architecture, self._layers)
+        rounds = rounds_state or weights.model.activations
+        kinds = set() if rounds else _one_of_each_kind(master.architecture, self._layers)
         self._whole_layers = {index for index in kinds if whole or first_run or is_cheap(index)}
         self._layers |= self._whole_layers
         checked = sum(

@@ -84,7 +84,7 @@ def test_each_operator_is_seen_when_wrong(monkeypatch, tmp_path, op, out, factor
 
 
 def test_wrong_wiring_is_seen(monkeypatch, tmp_path, extent):
-    monkeypatch.setattr(attention, "Rotary", lambda *sizes, base: Rotary(*sizes))
+    monkeypatch.setattr(attention, "Rotary", lambda *sizes, base, scaling: Rotary(*sizes))
     row = one_row(save_hybrid("llama", tmp_path))
     assert (row.status, "whole layer" in row.message) == ("fail", True)
 

@@ -5,6 +5,7 @@ import ctypes
 import math
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import astuple
 from typing import Self
 
 import numpy as np
@@ -23,6 +24,7 @@ from dtypesweep.backends.gpu import plans
 from dtypesweep.backends.gpu.driver import Device, Driver
 from dtypesweep.backends.gpu.layout import (
     TILE_ROWS,
+    WARP,
     AttentionOperands,
     DeviceMatrix,
     DeviceTensor,
@@ -51,6 +53,7 @@ from dtypesweep.backends.operators import (
 )
 from dtypesweep.backends.shapes import Shape
 from dtypesweep.errors import InputError
+from dtypesweep.formats.activations import BFLOAT16, ActivationFormat
 from dtypesweep.formats.codec import Encoded, Encoder, MatrixSource, clipped_extremes
 from dtypesweep.formats.digest import MatrixHash, hash_tensor_scale
 from dtypesweep.formats.storage import Storage
@@ -230,6 +233,18 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
         if gate is not None:
             self._each_element("apply_gate", out, gate, out)
 
+    def round_activations(
+        self, x: DeviceTensor, rounding: ActivationFormat, out: DeviceTensor
+    ) -> None:
+        program, count = Program.of("round_activations"), math.prod(x.shape)
+        if rounding.block is None:
+            plan, is_bfloat16 = over(program, count), rounding == BFLOAT16
+            self._launch(plan, x, out, is_bfloat16, *x.shape, kernel="round_to_floats")
+        else:
+            plan = over(program, count // rounding.block * WARP)
+            fields = rounding.block, rounding.float16_scale, rounding.float16_sum
+            self._launch(plan, x, out, *fields, *x.shape, kernel="round_to_blocks")
+
     def linear(
         self,
         x: DeviceTensor,
@@ -298,9 +313,8 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
     ) -> None:
         plan = over(Program.of("rotary"), x.shape[0] * x.shape[1])
         sizes = rotary.head_width, rotary.rotated, rotary.pairing, rotary.start
-        self._launch(
-            plan, x, out, *x.shape, *sizes, float(rotary.base), past, x.shape[0] // sequences
-        )
+        length, scaling = x.shape[0] // sequences, map(float, astuple(rotary.scaling))
+        self._launch(plan, x, out, *x.shape, *sizes, float(rotary.base), past, length, *scaling)
 
     def attention(self, attend: Attend[DeviceTensor], out: DeviceTensor) -> None:
         width, outputs = attend.head_width, math.prod(out.shape)

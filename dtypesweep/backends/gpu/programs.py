@@ -20,7 +20,16 @@ from dtypesweep.backends.shapes import (
 )
 from dtypesweep.formats.storage import Storage
 
-_SINGLE_VARIANTS = "elementwise", "stream", "rmsnorm", "rotary", "score", "gram", "route"
+_SINGLE_VARIANTS = (
+    "elementwise",
+    "stream",
+    "rmsnorm",
+    "rotary",
+    "round_activations",
+    "score",
+    "gram",
+    "route",
+)
 # (states, shared decay) of the smoke block, Mamba and Mamba-2.
 _SCANS = (1, True), (16, False), (128, True)
 # (tokens, rows, columns) that lead a device of this many processors to every linear variant.

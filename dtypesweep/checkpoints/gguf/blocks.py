@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import gguf
 import numpy as np
 
 from dtypesweep.arrays import Array
@@ -41,11 +42,17 @@ _LAYOUTS: dict[str, Layout] = {
         *(_woven(q >> 2, 1, 32), _woven(q, 2, 32)),
         *(_woven(s, 4, 8), _woven(s + 32 >> 4, 2, 4), d),
     ],
+    "mxfp4": lambda q, d, s, m: [d, _woven(q, 4, 16)],
     "q2_k": lambda q, d, s, m: [s | m << 4, _woven(q, 2, 32), d],
 }
 _FLOATS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 # Each dtype that a file can hold, to ggml's name for it.
 GGML_NAMES = {name: name.upper() for name in _LAYOUTS} | _FLOATS
+
+
+def ggml_block(name: str) -> int:
+    """Counts the weights in a block of one of ggml's types. Rows must be whole blocks."""
+    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]][0]
 
 
 def ggml_bytes(encoded: Encoded) -> Array:
@@ -57,7 +64,7 @@ def ggml_bytes(encoded: Encoded) -> Array:
 
     def rearranged(block: slice) -> Array:
         assert encoded.scales is not None
-        codes = codes_of(encoded, block).reshape(-1, scaling.block)
+        codes = codes_of(encoded, block).reshape(-1, ggml_block(GGML_NAMES[encoded.dtype]))
         if isinstance(storage.element, FullySigned):
             codes = codes ^ 1 << storage.dtype.bits - 1  # ggml counts up from the lowest level
         words = encoded.scales[block].reshape(len(codes), -1)

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from dtypesweep.arrays import Array
-from dtypesweep.checkpoints.gguf.model import has_factor_settings
+from dtypesweep.checkpoints.gguf.architectures import gguf_architecture
 from dtypesweep.spec.architecture import Architecture, Branch
 from dtypesweep.spec.blocks import Attention, Mamba2, Mlp
-from dtypesweep.spec.master import Master, MasterTensor
+from dtypesweep.spec.master import Master
 from dtypesweep.spec.tensors import HEAD
 
 # For a tensor, one factor or one for each output.
@@ -59,23 +59,11 @@ def _plain(branch: Branch) -> Branch:
     return Branch(branch.name, block)
 
 
-def _scaled(tensor: MasterTensor, shape: tuple[int, ...], factor: Array | float) -> MasterTensor:
-    by_output = np.broadcast_to(np.float32(factor), shape[:1])
-
-    def read_rows(rows: slice) -> Array:
-        values: Array = tensor.read(rows) * (by_output[rows, None] if len(shape) > 1 else by_output)
-        return values
-
-    return MasterTensor(tensor.name, shape, read_rows)
-
-
 def folded(master: Master) -> Master:
     """Gives a master that computes the same, and that llama.cpp can hold."""
     model = master.architecture
-    if has_factor_settings(model) or not (factors := _factors(model)):
+    if gguf_architecture(model).has_multipliers or not (factors := _factors(model)):
         return master
-    scaled = {
-        k: _scaled(master.tensors[k], master.spec(k).shape, each) for k, each in factors.items()
-    }
+    scaled = {name: master.tensors[name].scaled(factor) for name, factor in factors.items()}
     plain = replace(model.with_branches(_plain), embedding_factor=1.0, logit_factor=1.0)
     return replace(master, architecture=plain, tensors=master.tensors | scaled)

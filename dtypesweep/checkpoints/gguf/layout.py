@@ -5,12 +5,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from dtypesweep.arrays import Array
+from dtypesweep.checkpoints.gguf.architectures import gguf_architecture
 from dtypesweep.spec.architecture import Architecture
 from dtypesweep.spec.blocks import Attention
-from dtypesweep.spec.model_types import MODEL_TYPES
-
-# These turn neighbouring channels together, where checkpoints pair channel i with i + rotated / 2.
-_TURN_NEIGHBOURS = "llama", "granitehybrid"
 
 
 @dataclass
@@ -32,16 +29,16 @@ def queries_and_keys(model: Architecture) -> dict[str, Attention]:
 
 
 def tensor_layout(model: Architecture) -> dict[str, GgufTensor]:
-    name, layout = MODEL_TYPES[model.family].gguf, dict[str, GgufTensor]()
-    reordered = queries_and_keys(model) if name in _TURN_NEIGHBOURS else {}
+    architecture, layout = gguf_architecture(model), dict[str, GgufTensor]()
+    reordered = queries_and_keys(model) if architecture.pairs_neighbours else {}
     for ours, spec in model.tensors.items():
         rows = np.arange(spec.shape[0])
         if block := reordered.get(ours):
             heads, pairing = rows.reshape(-1, block.head_width), np.arange(block.rotated)
             heads[:, pairing] = heads[:, pairing // 2 + pairing % 2 * (block.rotated // 2)]
         for theirs, own in zip(spec.gguf, np.split(rows, len(spec.gguf)), strict=True):
-            if name == "falcon-h1":
-                theirs = theirs.replace("ffn_norm.weight", "ffn_norm")
+            for usual, renamed in architecture.renames.items():
+                theirs = theirs.replace(f".{usual}", f".{renamed}")
             shape = spec.gguf_shape or (len(own), *spec.shape[1:])
             tensor = layout.setdefault(theirs, GgufTensor(shape))
             tensor.parts.append((ours, own))

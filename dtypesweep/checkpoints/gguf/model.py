@@ -2,26 +2,21 @@
 
 from dataclasses import replace
 
+import numpy as np
+
+from dtypesweep.arrays import Array
+from dtypesweep.checkpoints.gguf.architectures import gguf_architecture
 from dtypesweep.spec.architecture import Architecture
 from dtypesweep.spec.blocks import Attention, Block, Experts, Mamba, Mamba2, Mlp, Recurrent
-from dtypesweep.spec.model_types import MODEL_TYPES
+from dtypesweep.spec.rope import UNSCALED
 
 # A recurrent model has no limit, but llama.cpp wants a number.
 _USUAL_CONTEXT = 1 << 20
+# A config that claims more means no limit, and llama.cpp's counters would overflow.
+_LONGEST_CONTEXT = 1 << 24
+ROPE_FACTORS = "rope_freqs.weight"
 
-Settings = dict[str, int | float | bool]
-
-
-def architecture_name(model: Architecture) -> str:
-    name, has_experts = MODEL_TYPES[model.family].gguf, bool(model.blocks(Experts))
-    if name == "granitehybrid" and not model.blocks(Recurrent):
-        return "granitemoe" if has_experts else "granite"
-    return f"{name}_moe" if name == "nemotron_h" and has_experts else name
-
-
-def has_factor_settings(model: Architecture) -> bool:
-    """Only Granite has settings for multipliers. The others' go into their weights."""
-    return MODEL_TYPES[model.family].gguf == "granitehybrid"
+Settings = dict[str, int | float | bool | str]
 
 
 def with_conv_bias(model: Architecture) -> Architecture:
@@ -53,6 +48,11 @@ def _block_settings(block: Block, has_factors: bool) -> Settings:
             found |= {"ssm.time_step_rank": block.heads, "ssm.group_count": block.groups}
         case Attention():
             found |= {"rope.freq_base": block.base} if block.rotated else {}
+            if block.rope_scaling.is_linear and block.rope_scaling != UNSCALED:
+                found |= {
+                    "rope.scaling.type": "linear",
+                    "rope.scaling.factor": block.rope_scaling.factor,
+                }
             found |= (
                 {"attention.scale": block.scale, "rope.scaling.finetuned": block.rotated > 0}
                 if has_factors
@@ -65,6 +65,8 @@ def _block_settings(block: Block, has_factors: bool) -> Settings:
                     "expert_weights_norm": routing.normalised,
                     "expert_weights_scale": routing.factor,
                 }
+            # To keep every group is to have none, which is the only way that llama.cpp takes it.
+            if routing.kept_groups < routing.groups:
                 found |= {
                     "expert_group_count": routing.groups,
                     "expert_group_used_count": routing.kept_groups,
@@ -73,13 +75,11 @@ def _block_settings(block: Block, has_factors: bool) -> Settings:
 
 
 def settings(model: Architecture) -> Settings:
-    """Gives those that decide the maths, by their keys after the architecture's name."""
-    has_factors = has_factor_settings(model)
-    found: Settings = {
-        "embedding_length": model.width,
-        "block_count": model.depth,
-        "attention.layer_norm_rms_epsilon": model.epsilon,
-    }
+    """Gives the settings that decide the maths, by their keys after the architecture's name."""
+    theirs = gguf_architecture(model)
+    has_factors = theirs.has_multipliers
+    found: Settings = {"embedding_length": model.width, "block_count": model.depth}
+    found |= dict.fromkeys(theirs.epsilon_keys, model.epsilon)
     for block in model.blocks(Block):
         found |= _block_settings(block, has_factors)
     if has_factors:
@@ -92,19 +92,22 @@ def settings(model: Architecture) -> Settings:
     return found
 
 
-def unstated_settings(model: Architecture) -> Settings:
-    """Gives what llama.cpp takes where a file is silent, if that is not zero."""
-    ones = "embedding_scale", "residual_scale", "logit_scale", "expert_weights_scale"
-    found: Settings = dict.fromkeys((*ones, "expert_group_count", "expert_group_used_count"), 1)
+def rope_factors(model: Architecture) -> Array | None:
+    """Gives what llama.cpp divides each frequency by, where that is not one number for all."""
     for block in model.blocks(Attention):
-        found["attention.scale"] = block.head_width**-0.5
-    return found | {"rope.freq_base": 1e4, "rope.scaling.finetuned": True}
+        if not block.rope_scaling.is_linear:
+            frequencies = block.base ** (-np.arange(0, block.rotated, 2) / block.rotated)
+            return (1 / block.rope_scaling.multipliers(frequencies)).astype(np.float32)
+    return None
 
 
 def sizes(model: Architecture) -> dict[str, int | list[int]]:
     """Gives what the tensors show too. llama.cpp tells a layer's kind by the zeros in a list."""
+    context = (
+        model.context if model.context and model.context <= _LONGEST_CONTEXT else _USUAL_CONTEXT
+    )
     kv_heads, hidden = [0] * model.depth, [0] * model.depth
-    found: dict[str, int | list[int]] = {"context_length": model.context or _USUAL_CONTEXT}
+    found: dict[str, int | list[int]] = {"context_length": context}
     found["attention.head_count"] = max((block.heads for block in model.blocks(Mamba2)), default=0)
     for index, branch in model.branches():
         match block := branch.block:

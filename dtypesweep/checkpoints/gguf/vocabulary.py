@@ -1,66 +1,49 @@
-"""A tokenizer.json as llama.cpp's vocabulary: byte-level BPE, or BPE in SentencePiece's style."""
+"""A tokenizer as llama.cpp's vocabulary: byte-level BPE, or BPE in SentencePiece's style."""
 
-import json
-import logging
 import re
-import tempfile
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import gguf
 from gguf import TokenType
 
-from dtypesweep.errors import InputError
-from dtypesweep.files import Json, decoded, read_bytes, read_json_object
-
-# Files beside a tokenizer that name its special tokens and hold its chat template.
-COMPANIONS = "tokenizer_config.json", "config.json", "chat_template.jinja", "chat_template.json"
+from dtypesweep.checkpoints.gguf.splitting import merges_of, splitting_rule, steps_of
+from dtypesweep.checkpoints.tokenizer import Tokenizer
+from dtypesweep.errors import InputError, warn
+from dtypesweep.files import Json
 
 _SPACE = "▁"
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_BEFORE, _UPPER, _LOWER = (
-    r"[^\r\n\p{L}\p{N}]?",
-    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
-    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
-)
-
-
-def _words_and_digits(digits: str) -> str:
-    return rf"{_CONTRACTION}|{_BEFORE}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
-
-
-def _cased_words(ending: str, digits: str) -> str:
-    words = f"{_BEFORE}{_UPPER}*{_LOWER}+{ending}|{_BEFORE}{_UPPER}+{_LOWER}*{ending}"
-    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
-
-
-# The steps by which text is split before merging, to llama.cpp's name for that rule.
-_SPLITTING_RULES = {
-    ("gpt-2",): "gpt-2",
-    ("each digit", "gpt-2"): "starcoder",
-    ("punctuation", "gpt-2", "numbers", "[0-9][0-9][0-9]"): "falcon",
-    ("punctuation", "gpt-2", "[0-9][0-9][0-9]"): "falcon",
-    (_words_and_digits(r"\p{N}{1,3}"),): "dbrx",
-    (_words_and_digits(r"\p{N}"),): "qwen2",
-    (_cased_words(f"{_CONTRACTION}?", r"\p{N}{1,3}"),): "gpt-4o",
-    (_cased_words("", r"\p{N}"),): "tekken",
+_IS_BYTE = re.compile("<0x[0-9A-F]{2}>").fullmatch
+# The byte 0xFF, which no UTF-8 text holds, in each of the two styles.
+_IMPOSSIBLE_BYTES = "<0xFF>", "ÿ"
+_END_KEYS = "eos_token_id", "eot_token_id", "eom_token_id"
+# llama.cpp ends generation at a token of one of these names, with no key.
+_KNOWN_ENDS = {
+    "<|eot_id|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<|endoftext|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
 }
+_OTHER_ROLES = {"unk_token": "unknown_token_id", "pad_token": "padding_token_id"}
+_SAMPLING_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Vocabulary:
+    tokenizer: Tokenizer
     model: str
     tokens: list[str]
     types: list[TokenType]
-    special: gguf.SpecialVocab
-    # Byte-level BPE has these two.
-    splitting_rule: str
-    merges: list[str]
-    # SentencePiece's style has these.
-    scores: list[float]
-    adds_space: bool
+    # By their keys after `tokenizer.ggml.`.
+    special_ids: dict[str, int]
+    flags: dict[str, bool]
+    # Byte-level BPE has a rule and merges, and SentencePiece's style has scores.
+    splitting_rule: str = "default"
+    merges: list[str] = field(default_factory=list)
+    scores: list[float] = field(default_factory=list)
 
     def add_to(self, writer: gguf.GGUFWriter) -> None:
         writer.add_tokenizer_model(self.model)
@@ -69,151 +52,180 @@ class Vocabulary:
         writer.add_token_types(self.types)
         writer.add_token_merges(self.merges)
         writer.add_token_scores(self.scores)
-        if self.scores:
-            writer.add_add_space_prefix(self.adds_space)
-        self.special.add_to_gguf(writer, quiet=True)
+        for key, number in self.special_ids.items():
+            writer.add_uint32(f"tokenizer.ggml.{key}", number)
+        for key, flag in self.flags.items():
+            writer.add_bool(f"tokenizer.ggml.{key}", flag)
+        for key, value in self.tokenizer.sampling.items():
+            add: Callable[..., None] = writer.add_int32 if key == "top_k" else writer.add_float32
+            add(
+                f"general.sampling.{_SAMPLING_KEYS.get(key, key)}",
+                int(value) if key == "top_k" else value,
+            )
+        self._add_chat_templates(writer)
+
+    def _add_chat_templates(self, writer: gguf.GGUFWriter) -> None:
+        """The package's own method lists the names in an order that changes from run to run."""
+        templates = {
+            re.sub(r"[^A-Za-z0-9]", "_", k): v for k, v in self.tokenizer.chat_templates.items()
+        }
+        if usual := templates.pop("default", None):
+            writer.add_chat_template(usual)
+        for name, template in templates.items():
+            writer.add_string(f"tokenizer.chat_template.{name}", template)
+        writer.add_array("tokenizer.chat_templates", sorted(templates))
 
 
-def _steps(stage: Json | None) -> list[Json]:
-    """Flattens a normalizer or a pre-tokenizer."""
-    if stage and stage["type"] == "Sequence":
-        inner = stage.get("normalizers") or stage.get("pretokenizers") or []
-        return [step for each in inner for step in _steps(each)]
-    return [stage] if stage else []
+def _token_types(tokenizer: Tokenizer) -> dict[int, TokenType]:
+    model = tokenizer.definition["model"]
+    types = dict.fromkeys(tokenizer.tokens, TokenType.NORMAL)
+    for entry in tokenizer.definition["added_tokens"]:
+        types[entry["id"]] = TokenType.CONTROL if entry.get("special") else TokenType.USER_DEFINED
+    if model.get("byte_fallback"):
+        types |= {
+            number: TokenType.BYTE for token, number in tokenizer.ids.items() if _IS_BYTE(token)
+        }
+        if (unknown := tokenizer.ids.get(model.get("unk_token"))) is not None:
+            types[unknown] = TokenType.UNKNOWN
+    return types
 
 
-def _splitting_step(step: Json) -> str | None:
-    match step:
-        case {"type": "ByteLevel"}:
-            return "gpt-2" if step.get("use_regex", True) else None
-        case {"type": "Digits"}:
-            return "each digit" if step.get("individual_digits") else "numbers"
-        case {"type": "Punctuation", "behavior": "Contiguous"}:
-            return "punctuation"
-        case {"type": "Split", "pattern": {"Regex": str(pattern)}}:
-            return pattern
-    return str(step["type"])
-
-
-def _splitting_rule(definition: Json, path: Path, warn: Callable[[str], None]) -> str:
-    splitters = _steps(definition.get("pre_tokenizer"))
-    steps = tuple(filter(None, map(_splitting_step, splitters)))
-    if (rule := _SPLITTING_RULES.get(steps)) is None:
-        raise InputError(
-            f"{path}: llama.cpp has no rule like its pre_tokenizer, {str(steps)[:300]}"
+def _end_ids(tokenizer: Tokenizer, types: list[TokenType]) -> dict[str, int]:
+    """Left unsaid, the end would be another model's: in GPT-2's order of tokens, a comma."""
+    if not tokenizer.ends:
+        unused = [number for number, kind in enumerate(types) if kind == TokenType.UNUSED]
+        unwritten = [*unused, *(tokenizer.ids[k] for k in _IMPOSSIBLE_BYTES if k in tokenizer.ids)]
+        if not unwritten:
+            raise InputError(
+                f"{tokenizer.path} has no end token, and llama.cpp needs one: add eos_token_id to "
+                "the model's config"
+            )
+        warn(
+            f"{tokenizer.path} and the model's config name no end token, so generation will not "
+            "stop by itself"
         )
-    if any(step.get("add_prefix_space") for step in splitters):
-        warn(f"{path} puts a space before a text (add_prefix_space), and llama.cpp will not")
-    return "llama-bpe" if rule == "dbrx" and definition["model"].get("ignore_merges") else rule
+        return {_END_KEYS[0]: unwritten[0]}
+    first, *others = tokenizer.ends
+    ends = [first, *sorted(others, key=lambda number: tokenizer.tokens.get(number) in _KNOWN_ENDS)]
+    if unmarked := [
+        n for n in ends[len(_END_KEYS) :] if tokenizer.tokens.get(n) not in _KNOWN_ENDS
+    ]:
+        warn(
+            f"GGUF has keys for {len(_END_KEYS)} end tokens, so llama.cpp will not stop at the ids "
+            f"{unmarked}"
+        )
+    return dict(zip(_END_KEYS, ends, strict=False))
 
 
-def _check_normalizers(normalizers: list[Json], path: Path, warn: Callable[[str], None]) -> None:
-    for step in normalizers:
+def _special_ids(tokenizer: Tokenizer, types: list[TokenType]) -> dict[str, int]:
+    ends = _end_ids(tokenizer, types)
+    named = {key: tokenizer.named_tokens.get(role, "") for role, key in _OTHER_ROLES.items()}
+    others = {key: tokenizer.ids[token] for key, token in named.items() if token in tokenizer.ids}
+    return (
+        {"bos_token_id": ends[_END_KEYS[0]] if tokenizer.bos is None else tokenizer.bos}
+        | ends
+        | others
+    )
+
+
+def _require_expressible(tokenizer: Tokenizer, size: int) -> None:
+    path, definition = tokenizer.path, tokenizer.definition
+    if (largest := max(tokenizer.tokens)) >= size:
+        raise InputError(f"{path} has token id {largest}, past the model's vocabulary of {size}")
+    for key in "end_of_word_suffix", "continuing_subword_prefix":
+        if definition["model"].get(key):
+            raise InputError(f"{path}: llama.cpp has no place for its {key}")
+    if len(tokenizer.prefix) > 1:
+        raise InputError(
+            f"{path} puts {len(tokenizer.prefix)} tokens before a text, and llama.cpp can put only "
+            "one"
+        )
+    for step in steps_of(definition.get("normalizer")):
         if step["type"] == "NFC":
             warn(f"{path} composes accents (NFC) and llama.cpp does not, so give it composed text")
         elif _SPACE not in (step.get("prepend"), step.get("content")):
             raise InputError(f"{path}: llama.cpp has no place for its normalizer, {step['type']}")
-
-
-def _tokens(definition: Json, size: int, path: Path) -> tuple[list[str], list[TokenType]]:
-    model, added = definition["model"], definition.get("added_tokens") or []
-    known = {number: (token, TokenType.NORMAL) for token, number in model["vocab"].items()}
-    if model.get("byte_fallback"):
-        is_byte = re.compile("<0x[0-9A-F]{2}>").fullmatch
-        known |= {n: (token, TokenType.BYTE) for n, (token, _) in known.items() if is_byte(token)}
-    for entry in added:
-        if known.get(entry["id"], ("", None))[1] != TokenType.BYTE:
-            kind = TokenType.CONTROL if entry.get("special") else TokenType.USER_DEFINED
-            known[entry["id"]] = entry["content"], kind
-    if (unknown := model["vocab"].get(model.get("unk_token"))) is not None and model.get(
-        "byte_fallback"
-    ):
-        known[unknown] = model["unk_token"], TokenType.UNKNOWN
-    if max(known) >= size:
-        raise InputError(f"{path} has token id {max(known)}, past the model's vocabulary of {size}")
-    entries = [known.get(number, (f"[PAD{number}]", TokenType.UNUSED)) for number in range(size)]
-    return [token for token, _ in entries], [kind for _, kind in entries]
-
-
-def _special_tokens(
-    definition: Json, companions: Mapping[str, Path], size: int
-) -> gguf.SpecialVocab:
-    """The library reads a folder of plain UTF-8 files with the usual names, so it is given one."""
-    logging.getLogger("gguf").setLevel(logging.ERROR)
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "tokenizer.json").write_text(json.dumps(definition), encoding="utf-8")
-        for name, path in companions.items():
-            is_json = name.endswith(".json")
-            text = (
-                json.dumps(read_json_object(path))
-                if is_json
-                else decoded(read_bytes(path, 1 << 24), path)
+    for entry in definition["added_tokens"]:
+        if flag := next((k for k in ("lstrip", "rstrip", "single_word") if entry.get(k)), None):
+            warn(
+                f"{path} has added tokens with {flag}, which llama.cpp ignores, so text beside "
+                "them may get other tokens"
             )
-            Path(folder, name).write_text(text, encoding="utf-8")
-        special = gguf.SpecialVocab(folder, n_vocab=size)
-    # Left unsaid, these would be llama.cpp's defaults, which belong to other models.
-    added = {entry["content"]: entry["id"] for entry in definition.get("added_tokens") or []}
-    for role, usual in (
-        ("bos", "<s>"),
-        ("eos", "</s>"),
-        ("bos", "<|endoftext|>"),
-        ("eos", "<|endoftext|>"),
-    ):
-        if usual in added:
-            special.special_token_ids.setdefault(role, added[usual])
-    special.add_special_token.setdefault("bos", False)
-    return special
 
 
-def _convert(
-    definition: Json,
-    path: Path,
-    companions: Mapping[str, Path],
-    size: int,
-    warn: Callable[[str], None],
-) -> Vocabulary:
-    model = definition["model"]
+def _adds_space(tokenizer: Tokenizer, normalizers: list[Json], splitters: list[Json]) -> bool:
+    """llama.cpp puts a space before a text and after every special token, or before neither."""
+    if other := next((step["type"] for step in splitters if step["type"] != "Metaspace"), None):
+        raise InputError(f"{tokenizer.path}: llama.cpp has no rule like its pre_tokenizer, {other}")
+    schemes = {
+        step.get("prepend_scheme", "always")
+        for step in splitters
+        if step.get("add_prefix_space", True)
+    }
+    if "always" in schemes or any(step["type"] == "Prepend" for step in normalizers):
+        return True
+    if "first" not in schemes:
+        return False
+    # A chat has a special token in every turn, and a plain text has only one start.
+    is_for_chats = bool(tokenizer.chat_templates)
+    loss = (
+        "leaves it out before a plain text"
+        if is_for_chats
+        else "adds one after every special token too"
+    )
+    warn(
+        f"{tokenizer.path} puts a space before a text but not after a special token "
+        "(prepend_scheme "
+        f"first). llama.cpp does both or neither, so with this file it {loss}"
+    )
+    return not is_for_chats
+
+
+def vocabulary_of(tokenizer: Tokenizer, size: int) -> Vocabulary:
+    """Pads the tokens to `size`, the embedding's rows."""
+    path, definition = tokenizer.path, tokenizer.definition
     normalizers, splitters = (
-        _steps(definition.get(key)) for key in ("normalizer", "pre_tokenizer")
+        steps_of(definition.get(key)) for key in ("normalizer", "pre_tokenizer")
     )
     byte_level = any(step["type"] == "ByteLevel" for step in splitters)
     spaced = any(
         _SPACE in (step.get("content"), step.get("replacement")) for step in normalizers + splitters
     )
-    if model.get("type", "BPE") != "BPE" or not (byte_level or spaced):
+    if (
+        (kind := definition["model"].get("type", "BPE")) != "BPE"
+        or "merges" not in definition["model"]
+        or not (byte_level or spaced)
+    ):
         raise InputError(
-            f"{path} is a {model.get('type')} tokenizer of another kind: only byte-level BPE and "
+            f"{path} is a {kind} tokenizer of another kind: only byte-level BPE and "
             "SentencePiece-style BPE can be written"
         )
-    _check_normalizers(normalizers, path, warn)
-    tokens, types = _tokens(definition, size, path)
-    special = _special_tokens(definition, companions, size)
-    pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+    _require_expressible(tokenizer, size)
+    known_types, pairs = _token_types(tokenizer), merges_of(tokenizer)
+    tokens = [tokenizer.tokens.get(number, f"[PAD{number}]") for number in range(size)]
+    types = [known_types.get(number, TokenType.UNUSED) for number in range(size)]
+    # An end token after the prompt is for training. llama.cpp's programs abort on it.
+    flags = {
+        "add_bos_token": bool(tokenizer.prefix),
+        "add_eos_token": False,
+        "clean_spaces": tokenizer.cleans_spaces,
+    }
+    shared = Vocabulary(
+        tokenizer=tokenizer,
+        model="gpt2",
+        tokens=tokens,
+        types=types,
+        special_ids=_special_ids(tokenizer, types),
+        flags=flags,
+    )
     if byte_level:
-        rule = _splitting_rule(definition, path, warn)
-        return Vocabulary("gpt2", tokens, types, special, rule, [*map(" ".join, pairs)], [], False)
-    if other := next((step["type"] for step in splitters if step["type"] != "Metaspace"), None):
-        raise InputError(f"{path}: llama.cpp has no rule like its pre_tokenizer, {other}")
+        return replace(
+            shared, splitting_rule=splitting_rule(tokenizer), merges=[*map(" ".join, pairs)]
+        )
     if TokenType.BYTE not in types:
         warn(f"{path} has no byte_fallback, so llama.cpp will stop at a character that it lacks")
     # llama.cpp joins the pair whose token scores highest, so a score is minus a merge's rank.
     ranks = {"".join(pair): rank for rank, pair in reversed([*enumerate(pairs)])}
     scores = [-float(ranks.get(token, len(pairs))) for token in tokens]
-    adds_space = any(step["type"] == "Prepend" for step in normalizers) or any(
-        step.get("prepend_scheme") != "never" and step.get("add_prefix_space", True)
-        for step in splitters
-    )
-    return Vocabulary("llama", tokens, types, special, "default", [], scores, adds_space)
-
-
-def read_vocabulary(
-    path: Path, companions: Mapping[str, Path], size: int, warn: Callable[[str], None]
-) -> Vocabulary:
-    """Pads the tokens to `size`, the embedding's rows."""
-    definition = read_json_object(path)
-    try:
-        return _convert(definition, path, companions, size, warn)
-    except InputError:
-        raise
-    except (LookupError, TypeError, AttributeError, ValueError) as error:
-        raise InputError(f"{path}, or a config beside it, is damaged: {error!r}") from error
+    flags["add_space_prefix"] = _adds_space(tokenizer, normalizers, splitters)
+    return replace(shared, model="llama", scores=scores, flags=flags)

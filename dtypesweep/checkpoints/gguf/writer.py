@@ -12,9 +12,16 @@ import gguf
 import numpy as np
 
 from dtypesweep.arrays import Array
+from dtypesweep.checkpoints.gguf.architectures import gguf_architecture
 from dtypesweep.checkpoints.gguf.blocks import GGML_NAMES, ggml_bytes
 from dtypesweep.checkpoints.gguf.layout import GgufTensor, tensor_layout
-from dtypesweep.checkpoints.gguf.model import architecture_name, settings, sizes, with_conv_bias
+from dtypesweep.checkpoints.gguf.model import (
+    ROPE_FACTORS,
+    rope_factors,
+    settings,
+    sizes,
+    with_conv_bias,
+)
 from dtypesweep.checkpoints.gguf.vocabulary import Vocabulary
 from dtypesweep.formats.codec import Encoded
 from dtypesweep.formats.storage import MASTER, Storage
@@ -24,6 +31,7 @@ _VALUE_TYPES = {
     int: gguf.GGUFValueType.UINT32,
     float: gguf.GGUFValueType.FLOAT32,
     bool: gguf.GGUFValueType.BOOL,
+    str: gguf.GGUFValueType.STRING,
     list: gguf.GGUFValueType.ARRAY,
 }
 
@@ -43,9 +51,8 @@ def _file_type(storages: Mapping[str, Storage], master: Master) -> gguf.LlamaFil
     for name, storage in storages.items():
         weights[GGML_NAMES[storage.dtype.name]] += master.tensors[name].size
     most, labels = max(weights, key=weights.__getitem__), gguf.LlamaFileType.__members__
-    return next(
-        labels[k] for k in (f"MOSTLY_{most}", f"MOSTLY_{most}_M", f"ALL_{most}") if k in labels
-    )
+    names = f"MOSTLY_{most}", f"MOSTLY_{most}_M", f"MOSTLY_{most}_MOE", f"ALL_{most}"
+    return next(labels[name] for name in names if name in labels)
 
 
 class GgufFile:
@@ -54,6 +61,10 @@ class GgufFile:
     def __init__(self, master: Master, vocabulary: Vocabulary | None) -> None:
         self._master, self._vocabulary = master, vocabulary
         self._layout = tensor_layout(with_conv_bias(master.architecture))
+        self._rope_factors = rope_factors(master.architecture)
+        if self._rope_factors is not None:
+            places = np.arange(len(self._rope_factors))
+            self._layout[ROPE_FACTORS] = GgufTensor(places.shape, [(ROPE_FACTORS, places)])
         # The matrices that must have one dtype, such as a stack of experts, with their tensors.
         self.groups: dict[tuple[str, ...], list[GgufTensor]] = {}
         for tensor in self._layout.values():
@@ -88,7 +99,7 @@ class GgufFile:
         writer.write_ti_data_to_file()
 
     def _writer(self, path: Path) -> closing[gguf.GGUFWriter]:
-        return closing(gguf.GGUFWriter(path, architecture_name(self._master.architecture)))
+        return closing(gguf.GGUFWriter(path, gguf_architecture(self._master.architecture).name))
 
     @cached_property
     def fixed_bytes(self) -> int:
@@ -111,6 +122,8 @@ class GgufFile:
         )
 
     def _unswept(self, name: str, rows: Array) -> Array:
+        if name == ROPE_FACTORS and self._rope_factors is not None:
+            return self._rope_factors
         if name not in self._master.tensors:
             return np.zeros(len(rows), np.float32)
         spec = self._master.spec(name)

@@ -126,7 +126,7 @@ class _Stream:
         network, piece = self._network, Piece(0, ids.shape[0], self._sequences, fresh)
         with network.holding_head():
             hidden = network.hidden(ids, Pass((piece,)), self._states)
-            network.watcher.outside_layers(piece).linear(hidden, network.head, logits)
+            network.logits(network.watcher.outside_layers(piece), hidden, logits)
 
 
 def _cost(model: StoredModel, tokens: int) -> tuple[int, int]:

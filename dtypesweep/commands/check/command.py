@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from dtypesweep.backends.select import note_absence, refuse_no_gpu
+from dtypesweep.backends.select import note_absence
 from dtypesweep.backends.survey import VendorSurvey
 from dtypesweep.backends.vendors import VENDORS
 from dtypesweep.commands.check.processes import DeviceProcess, device_error, run_side_by_side
@@ -69,7 +69,9 @@ def _every_gpu(request: CheckRequest, on_row: OnRow) -> CheckReport:
             report.results.append(device_error(report.devices[-1], str(error)))
             on_row(report.results[-1])
     if not (counts or report.results):
-        refuse_no_gpu(backend_request, report.skipped)
+        # With no GPU this is a plain `check`, whose SKIP has just been said.
+        alone = replace(backend_request, device=None, on_skip=None)
+        return _one_device(replace(request, backend_request=alone), on_row)
     processes = [
         _on_device(request, vendor, index, on_row)
         for vendor, count in counts.items()

@@ -1,6 +1,6 @@
 """Checks of what only a GPU has: graphs, and its vendor's own library."""
 
-from dataclasses import astuple, replace
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -37,7 +37,7 @@ def run_graph(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output]
     def replayed(label: str, expected: Rotary) -> Output:
         backend.copy(poison, out)
         graph.replay()
-        return Output(label, backend.read(out), reference.rotary(arrays["x"], *astuple(expected)))
+        return Output(label, backend.read(out), reference.rotary(arrays["x"], **vars(expected)))
 
     captured, moved = replayed("as captured", turn), replace(turn, start=case.sizes["new_start"])
     graph.update(lambda: backend.rotary(x, out, moved))

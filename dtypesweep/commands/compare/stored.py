@@ -12,6 +12,8 @@ from dtypesweep.files import Json, read_json_object
 Key = TypeVar("Key", bound=Hashable)
 
 _SETTINGS_WITHOUT_EFFECT = ("verify",)
+# What a report that lacks these settings was measured with.
+_BEFORE_THEY_WERE_SETTINGS: Json = {"bos": [], "activations": "float32"}
 
 
 def usable_number(value: object) -> float | None:
@@ -61,7 +63,7 @@ class StoredReport:
 
 
 def require_same_settings(a: StoredReport, b: StoredReport) -> None:
-    first, second = a.content["settings"], b.content["settings"]
+    first, second = (_BEFORE_THEY_WERE_SETTINGS | side.content["settings"] for side in (a, b))
     for name in dict.fromkeys(["model", *first, *second]):
         if name not in _SETTINGS_WITHOUT_EFFECT and first.get(name) != second.get(name):
             values = (repr(side[name]) if name in side else "unset" for side in (first, second))

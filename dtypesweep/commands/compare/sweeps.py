@@ -5,13 +5,18 @@ import math
 from dtypesweep.commands.compare.records import Comparison
 from dtypesweep.commands.compare.stored import StoredReport, require_same_settings, usable_number
 from dtypesweep.files import Json
+from dtypesweep.formats.activations import FLOAT32
 
 # Shares of the output's norm. A probe's random signs keep any error near the size of its norm.
 TOLERANCE = 1e-4
 # A checksum adds up errors of one sign, such as matrix cores' truncation: √n times their norm.
 _CHECKSUM_BIAS = 1e-5
-# The share by which the format errors of two calibrated roundings may differ.
-_CALIBRATED_LOSS = 0.2
+# The share by which the same outputs' figures may differ, and the gaps too small to count.
+_SAME_FIGURE = 1e-2
+_FIGURES = {"kl": 1e-6, "format_error": TOLERANCE, "perplexity": 0.0}
+# The same for losses, where two machines rightly round a few weights or activations apart.
+_SIMILAR_LOSS = 0.2
+_LOSSES = {"format_error": 0.0, "kl": 1e-6, "perplexity": 0.0}
 
 
 def _has_usable_shape(row: Json) -> bool:
@@ -40,15 +45,26 @@ def _figures(row: Json) -> dict[str, float]:
     return {name: math.nan if value is None else value for name, value in numbers.items()}
 
 
-def _compare_losses(row: Comparison, a: Json, b: Json) -> Comparison:
-    """Calibration sums in the backend's own order, so two machines round a few weights apart."""
-    first, second = (usable_number(side.get("format_error")) or math.nan for side in (a, b))
-    row.share_of_tolerance = abs(first - second) / max(first, second) / _CALIBRATED_LOSS
+def _share_apart(a: Json, b: Json, name: str, relative: float, absolute: float = 0.0) -> float:
+    """Gives how far apart two rows' figures are, as a share of what is allowed."""
+    if a.get(name) == b.get(name):
+        return 0.0
+    first, second = usable_number(a.get(name)), usable_number(b.get(name))
+    if first is None or second is None:
+        return math.inf
+    return abs(first - second) / (relative * max(abs(first), abs(second)) + absolute)
+
+
+def _compare_losses(row: Comparison, a: Json, b: Json, cause: str) -> Comparison:
+    shares = {
+        name: _share_apart(a, b, name, _SIMILAR_LOSS, floor) for name, floor in _LOSSES.items()
+    }
+    worst = max(shares, key=shares.__getitem__)
+    row.share_of_tolerance = shares[worst]
     row.status = "similar" if row.share_of_tolerance <= 1 else "differs"
-    row.message = (
-        "gptq gave other weights, so outputs cannot be compared, and only the loss is: "
-        f"format_error {first:.3g} against {second:.3g}"
-    )
+    figures = (f"{usable_number(side.get(worst)) or math.nan:.3g}" for side in (a, b))
+    loss = f"{worst} {' against '.join(figures)}"
+    row.message = f"{cause}, so outputs cannot be compared, and only the loss is: {loss}"
     return row
 
 
@@ -60,7 +76,7 @@ def _compare_rows(a: Json, b: Json, calibrated: bool) -> Comparison:
             return row
     calibrated &= a.get("scale") is not None and a.get("shape") == b.get("shape")
     if calibrated and a.get("weights_digest") != b.get("weights_digest"):
-        return _compare_losses(row, a, b)
+        return _compare_losses(row, a, b, "gptq gave other weights")
     for name in "shape", "weights_digest":
         if a.get(name) is None or a.get(name) != b.get(name):
             row.message = f"{name}: {a.get(name)} against {b.get(name)}"
@@ -73,12 +89,20 @@ def _compare_rows(a: Json, b: Json, calibrated: bool) -> Comparison:
         name: abs(first.get(name, math.nan) - second.get(name, math.nan)) / limit
         for name, limit in allowed.items()
     }
+    if a.get("activations", FLOAT32) != FLOAT32 and any(share > 1 for share in shares.values()):
+        return _compare_losses(row, a, b, "some activations were rounded apart")
+    shares |= {
+        name: _share_apart(a, b, name, _SAME_FIGURE, floor) for name, floor in _FIGURES.items()
+    }
     worst = max(shares, key=lambda name: math.inf if math.isnan(shares[name]) else shares[name])
     row.share_of_tolerance = shares[worst]
     if shares[worst] <= 1:
         row.status = "same"
     else:
-        values = (f"{side.get(worst, math.nan):.9g}" for side in (first, second))
+        values = (
+            f"{side[worst]:.9g}" if worst in side else str(whole.get(worst))[:60]
+            for side, whole in ((first, a), (second, b))
+        )
         row.message = f"{worst}: {' against '.join(values)}"
     return row
 

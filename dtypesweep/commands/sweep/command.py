@@ -1,10 +1,7 @@
 """Runs a workload in each dtype, and decides among the rows."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 from dtypesweep.arguments import option
 from dtypesweep.backends.base import Backend
@@ -17,60 +14,31 @@ from dtypesweep.commands.sweep.budget import (
     recommend,
 )
 from dtypesweep.commands.sweep.records import Report, Row
-from dtypesweep.commands.sweep.rows import file_row, measured, sized_row
+from dtypesweep.commands.sweep.rows import measured
+from dtypesweep.commands.sweep.subjects import Subject
 from dtypesweep.errors import InputError
-from dtypesweep.formats.registry import DType
+from dtypesweep.formats.activations import FLOAT32
 from dtypesweep.measure import metrics
 from dtypesweep.measure.evaluate import evaluator
-from dtypesweep.measure.workload import (
-    PathLike,
-    Workload,
-    WorkloadRequest,
-)
-from dtypesweep.models.stored import StoredModel
+from dtypesweep.measure.workload import Workload, WorkloadRequest
 from dtypesweep.rounding.calibrator import Calibrator
-from dtypesweep.spec.master import Master
 from dtypesweep.verify.sample import MODES
-
-if TYPE_CHECKING:
-    from dtypesweep.checkpoints.gguf.reader import GgufModel
-
-
-def read_files(paths: Iterable[PathLike], master: Master) -> dict[str, "GgufModel"]:
-    """Reads `--gguf`. A row is named after its file, or its whole path where two are alike."""
-    if not (named := [*dict.fromkeys(map(Path, paths))]):
-        return {}
-    from dtypesweep.checkpoints.gguf.reader import read_gguf, require_same_weights
-
-    names, files = Counter(path.name for path in named), {}
-    for path in named:
-        files[path.name if names[path.name] == 1 else str(path)] = file = read_gguf(path, master)
-        require_same_weights(file, master)
-    return files
 
 
 def _rows(
-    backend: Backend,
-    workload: Workload,
-    dtypes: list[DType],
-    files: Mapping[str, "GgufModel"],
-    verify: str,
-    report: Report,
+    backend: Backend, workload: Workload, subjects: list[Subject], verify: str, report: Report
 ) -> Iterable[Row]:
-    recipe, runner = workload.recipe, evaluator(backend, workload, verify)
+    runner = evaluator(backend, workload, verify)
     calibrator = Calibrator(backend, workload.master, workload.calibration)
-    subjects = [(sized_row(recipe, dtype), recipe.model(dtype)) for dtype in dtypes]
-    subjects += [
-        (file_row(k, file), StoredModel.unrounded(file.decoded)) for k, file in files.items()
-    ]
     master_error = master_scores = None
     try:
-        runner.expect(model for _, model in subjects)
+        runner.expect(subject.model for subject in subjects)
         if (master_scores := runner.run_master()) is not None:
             report.master_perplexity = metrics.perplexity(master_scores)[0]
     except ROW_ERRORS as error:
         master_error = f"with the master weights: {describe_error(error)}"
-    for row, model in subjects:
+    for subject in subjects:
+        row, model = subject.row, subject.model
         if master_error:
             yield replace(row, status="error", message=master_error)
             continue
@@ -101,9 +69,9 @@ def _decide(report: Report, workload: Workload, budget: Budget) -> None:
 
 def _options(workload: Workload, row: Row) -> list[str]:
     if row.file:
-        return ["--gguf", row.file]
+        return ["--gguf", row.file] + ["--activations", FLOAT32] * (row.activations == FLOAT32)
     recipe, dtype, calibration = workload.recipe, row.dtype, workload.calibration
-    options = ["--dtype", dtype]
+    options = ["--dtype", dtype] + ["--activations", row.activations] * (row.activations != FLOAT32)
     if any(storage.scale for storage in recipe.model(dtype).storages.values()):
         options += ["--scale", recipe.scale, "--fit", recipe.fit]
         if recipe.fit == "gptq":
@@ -129,8 +97,8 @@ def check_budget(budget: Budget, request: WorkloadRequest, verify: str) -> None:
 
 def run_sweep(
     workload: Workload,
-    dtypes: list[DType],
-    files: Mapping[str, "GgufModel"],
+    subjects: list[Subject],
+    activations: str,
     backend_request: BackendRequest,
     verify: str,
     budget: Budget,
@@ -138,12 +106,12 @@ def run_sweep(
 ) -> Report:
     report = Report(
         source=workload.master.source,
-        settings={**workload.settings, "verify": verify},
+        settings={**workload.settings, "activations": activations, "verify": verify},
         warnings=list(workload.warnings),
         budget=budget.limits,
     )
     with running(report, backend_request) as backend:
-        for row in _rows(backend, workload, dtypes, files, verify, report) if backend else ():
+        for row in _rows(backend, workload, subjects, verify, report) if backend else ():
             report.results.append(row)
             if on_row:
                 on_row(row)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from dtypesweep.commands.outcome import Outcome
+from dtypesweep.formats.activations import FLOAT32
 from dtypesweep.verify.verdict import Coverage, Status
 
 
@@ -38,6 +39,8 @@ class Row:
     ppl_increase_interval: tuple[float, float] | None = None
     # Each kind of tensor whose rows the dtype's blocks don't divide, and what it is stored in.
     fallbacks: dict[str, str] = field(default_factory=dict)
+    # `float32`, or the runtime whose rounding of each linear's inputs the figures include.
+    activations: str = FLOAT32
     # Only the row of a GGUF file has these.
     file: str | None = None
     file_bytes: int | None = None

@@ -7,7 +7,8 @@ from dtypesweep.spec.blocks import Attention
 
 def forward(run: BlockRun, block: Attention, x: Tensor, residual: Tensor | None) -> Tensor:
     ops, (keys, values, past) = run.ops, (run.state[name] for name in ("keys", "values", "past"))
-    rotary = Rotary(block.head_width, block.rotated, block.rotated, base=block.base)
+    sizes = block.head_width, block.rotated, block.rotated
+    rotary = Rotary(*sizes, base=block.base, scaling=block.rope_scaling)
 
     def turned(heads: Tensor) -> Tensor:
         ops.rotary(heads, out := ops.empty(*heads.shape), rotary, past, run.sequences)

@@ -60,8 +60,11 @@ class BlockRun:
     def optional(self, name: str) -> Tensor | None:
         return self.weights.tensors.get(f"{self.prefix}.{name}")
 
-    def _projection(self, name: str) -> tuple[Matrix, Tensor | None]:
-        return self.weights.matrices[f"{self.prefix}.{name}.weight"], self.optional(f"{name}.bias")
+    def _operands(self, x: Tensor, name: str) -> tuple[Tensor, Matrix, Tensor | None]:
+        """Gives a projection's inputs, matrix and bias."""
+        weight = f"{self.prefix}.{name}.weight"
+        inputs = self.weights.rounded_inputs(self.ops, x, weight)
+        return inputs, self.weights.matrices[weight], self.optional(f"{name}.bias")
 
     def _taps_and_bias(self) -> tuple[Tensor, Tensor | None]:
         return self.tensor("conv1d.weight"), self.optional("conv1d.bias")
@@ -72,7 +75,7 @@ class BlockRun:
 
     def project(self, x: Tensor, name: str, residual: Tensor | None = None) -> Tensor:
         """Adds to `residual` in place, if there is one."""
-        matrix, bias = self._projection(name)
+        x, matrix, bias = self._operands(x, name)
         out = self._output_of(x, name) if residual is None else residual
         self.ops.linear(x, matrix, out, bias, residual)
         return out
@@ -82,7 +85,7 @@ class BlockRun:
         if x.shape[0] != self.sequences:
             projected = self.project(x, "in_proj")
             return projected, self.convolve(projected[:, first : first + channels])
-        matrix, bias = self._projection("in_proj")
+        x, matrix, bias = self._operands(x, "in_proj")
         projected, out = self._output_of(x, "in_proj"), self.ops.empty(x.shape[0], channels)
         conv = ConvStep(first, *self._taps_and_bias(), self.state["conv"])
         self.ops.linear_and_conv(x, matrix, projected, bias, conv, out)
@@ -90,7 +93,7 @@ class BlockRun:
 
     def project_and_scan(self, x: Tensor, scan: Scan[Tensor]) -> Tensor:
         """dt_proj fills `scan.delta` first."""
-        matrix, bias = self._projection("dt_proj")
+        x, matrix, bias = self._operands(x, "dt_proj")
         if x.shape[0] != self.sequences or self.rounding:
             self.ops.linear(x, matrix, scan.delta, bias)
             return self.scan(scan)

@@ -2,6 +2,7 @@
 
 from dtypesweep.verify.case import Op, Verify
 from dtypesweep.verify.operators import (
+    activations,
     attention,
     conv,
     elementwise,
@@ -19,6 +20,7 @@ from dtypesweep.verify.operators import (
 VERIFIED: dict[str, tuple[str, Verify]] = {
     "embed": ("embedding", linear.verify_embed),
     "linear": ("linear", linear.verify),
+    "round_activations": ("rounding of activations", activations.verify),
     "rmsnorm": ("rmsnorm", rmsnorm.verify),
     "conv": ("convolution", conv.verify),
     "scan": ("scan", scan.verify),
@@ -36,6 +38,7 @@ VERIFIED: dict[str, tuple[str, Verify]] = {
 # By the name that `--op` takes.
 CHECKED: dict[str, Op] = {
     "rmsnorm": rmsnorm.CHECK,
+    "activations": activations.CHECK,
     "conv": conv.CHECK,
     "scan": scan.CHECK,
     "state": rounded_scan.CHECK,

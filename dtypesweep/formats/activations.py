@@ -1,0 +1,71 @@
+"""The formats to which a runtime rounds a linear's inputs before it multiplies them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dtypesweep.arrays import Array
+from dtypesweep.errors import InputError
+
+# What `--activations` takes.
+FLOAT32, LLAMA_CPP = "float32", "llama.cpp"
+_LARGEST_CODE = np.float32(127)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActivationFormat:
+    """8-bit integers with a scale for each `block` inputs, or with no block, a 16-bit float."""
+
+    name: str
+    block: int | None = None
+    float16_scale: bool = False
+    # The block's sum is kept too, for weights that have an offset. It is the first to overflow.
+    float16_sum: bool = False
+
+    @property
+    def has_float16_range(self) -> bool:
+        return self.float16_scale or self.name == "float16"
+
+
+Q8_0 = ActivationFormat(name="q8_0", block=32, float16_scale=True)
+Q8_1 = ActivationFormat(name="q8_1", block=32, float16_scale=True, float16_sum=True)
+Q8_K = ActivationFormat(name="q8_k", block=256)
+FLOAT16 = ActivationFormat(name="float16")
+BFLOAT16 = ActivationFormat(name="bfloat16")
+ACTIVATION_FORMATS = {each.name: each for each in (Q8_0, Q8_1, Q8_K, FLOAT16, BFLOAT16)}
+
+
+def check_activations(choice: object) -> None:
+    if choice not in (FLOAT32, LLAMA_CPP):
+        raise InputError(f"activations must be {FLOAT32} or {LLAMA_CPP}, not {choice!r}")
+
+
+def _to_bfloat16(x: Array) -> Array:
+    bits = x.view(np.uint32)
+    nearest_even = (bits + np.uint32(0x7FFF) + (bits >> 16 & 1)) & np.uint32(0xFFFF0000)
+    return np.where(np.isnan(x), x, nearest_even.view(np.float32))
+
+
+def _to_blocks(x: Array, rounding: ActivationFormat, block: int) -> Array:
+    blocks = x.reshape(len(x), -1, block)
+    largest = np.fmax.reduce(np.abs(blocks), axis=2, keepdims=True)
+    inverse, scale = _LARGEST_CODE / largest, largest / _LARGEST_CODE
+    inverse[np.isinf(inverse)] = 0
+    codes = np.rint(blocks * inverse)
+    stored = scale.astype(np.float16).astype(np.float32) if rounding.float16_scale else scale
+    if rounding.float16_sum:
+        stored[np.isinf((codes.sum(2, keepdims=True) * scale).astype(np.float16))] = np.nan
+    codes *= stored
+    rounded: Array = codes.reshape(x.shape)
+    return rounded
+
+
+def round_activations(x: Array, rounding: ActivationFormat) -> Array:
+    """Gives the float32 values that [tokens, inputs] stand for. What overflows is not finite.
+
+    kernels/operators/round_activations.hip gives the same bits.
+    """
+    with np.errstate(all="ignore"):
+        if rounding.block:
+            return _to_blocks(x, rounding, rounding.block)
+        return _to_bfloat16(x) if rounding == BFLOAT16 else x.astype(np.float16).astype(np.float32)

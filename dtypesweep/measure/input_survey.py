@@ -1,0 +1,130 @@
+"""Runs a model, and finds what each rounding of activations would do to each matrix's inputs."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from dtypesweep.arrays import Array
+from dtypesweep.backends.base import Backend
+from dtypesweep.backends.operators import Matrix, OperatorProxy, Operators, Tensor
+from dtypesweep.formats.activations import ActivationFormat, round_activations
+from dtypesweep.models.language import LanguageModel, Piece, Schedule, Watcher, hidden_passes
+from dtypesweep.models.mounted import MountedWeights
+from dtypesweep.models.stored import StoredModel
+from dtypesweep.parallel import row_blocks, thread_map
+
+# Other text may have inputs this many times larger.
+HEADROOM = 2
+# Below this, not even a sum of 32 inputs nears the largest float16.
+_SAFE_INPUT = 65504 / 32 / HEADROOM
+# Errors are summed over about this many tokens, and overflows are sought in all.
+_ERROR_TOKENS = 2048
+# 32 inputs in 8 bits lose at most 5e-4 of their squares. More means that their scale underflowed.
+_UNDERFLOW_SHARE = 2e-3
+
+
+@dataclass(frozen=True)
+class InputErrors:
+    """Squares, summed over tokens: of inputs [columns], and of errors [formats, columns]."""
+
+    squares: Array
+    errors: Array
+
+
+class SurveyedInputs:
+    """One matrix's inputs: the squares of each column, and of its errors in each format."""
+
+    def __init__(self, name: str, columns: int, formats: Collection[ActivationFormat]) -> None:
+        self._name, self._tokens, self.largest = name, 0, 0.0
+        self.squares = np.zeros(columns)
+        self.errors = {rounding: np.zeros(columns) for rounding in formats}
+        self.overflowing: set[ActivationFormat] = set()
+        # These would overflow within the headroom.
+        self.nearly_overflowing: set[ActivationFormat] = set()
+
+    def add(self, x: Array) -> None:
+        if not np.isfinite(largest := float(np.abs(x).max())):
+            return  # the fault lies before this matrix
+        self.largest = max(self.largest, largest)
+        for rounding in self.errors if largest > _SAFE_INPUT else ():
+            for factor, found in (1, self.overflowing), (HEADROOM, self.nearly_overflowing):
+                if not np.isfinite(round_activations(factor * x, rounding)).all():
+                    found.add(rounding)
+        if self._tokens < _ERROR_TOKENS:
+            self._tokens += len(x)
+            sums = np.sum(thread_map(lambda rows: self._sums(x[rows]), row_blocks(*x.shape)), 0)
+            for total, addition in zip([self.squares, *self.errors.values()], sums, strict=True):
+                total += addition
+
+    def _sums(self, x: Array) -> list[Array]:
+        gaps = (round_activations(x, rounding) - x for rounding in self.errors)
+        return [np.square(each, dtype=np.float64).sum(0) for each in (x, *gaps)]
+
+    def error_table(self, formats: Sequence[ActivationFormat | None]) -> InputErrors:
+        """None stands for float32, which has no error."""
+        exact = np.zeros_like(self.squares)
+        return InputErrors(
+            self.squares, np.array([self.errors[k] if k else exact for k in formats])
+        )
+
+    def fault(self, rounding: ActivationFormat | None) -> str | None:
+        """Says how the inputs lie outside the format's range, if they do."""
+        if rounding is None or not rounding.has_float16_range:
+            return None
+        underflows = self.errors[rounding].sum() > _UNDERFLOW_SHARE * self.squares.sum()
+        if not (underflows or rounding in self.overflowing):
+            return None
+        return (
+            f"the inputs of {self._name}, of up to {self.largest:.3g}, "
+            f"{'overflow' if rounding in self.overflowing else 'underflow'} float16 "
+            f"as llama.cpp rounds them to {rounding.name}"
+        )
+
+
+class _Surveyor(Watcher, OperatorProxy):
+    def __init__(self, weights: MountedWeights, surveyed: dict[str, SurveyedInputs]) -> None:
+        Watcher.__init__(self, weights.backend)
+        OperatorProxy.__init__(self, weights.backend)
+        self._weights, self._surveyed = weights, surveyed
+
+    @contextmanager
+    def layer(self, index: int, piece: Piece, x: Tensor) -> Iterator[Operators]:
+        yield self.operators
+
+    def add(self, name: str, x: Tensor) -> None:
+        if name in self._surveyed:
+            self._surveyed[name].add(self._backend.read(x))
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        out: Tensor,
+        bias: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> None:
+        self.add(self._weights.origin(matrix).master.name, x)
+        self._backend.linear(x, matrix, out, bias, residual)
+
+
+def survey_inputs(
+    backend: Backend,
+    model: StoredModel,
+    tokens: Array,
+    formats: Mapping[str, Collection[ActivationFormat]],
+) -> dict[str, SurveyedInputs]:
+    """`formats` has the formats to try for each matrix. One with no inputs comes back as zeros."""
+    master, weights = model.master, MountedWeights(backend, model)
+    surveyed = {
+        name: SurveyedInputs(name, master.tensors[name].shape[1], each)
+        for name, each in formats.items()
+    }
+    surveyor = _Surveyor(weights, surveyed)
+    schedule = Schedule.of(backend, master.architecture, len(tokens), tokens.shape[1], None)
+    with closing(hidden_passes(LanguageModel(weights, surveyor), schedule, tokens)) as passes:
+        for one_pass, hidden in passes:
+            for piece in one_pass.pieces:
+                surveyor.add(master.head, hidden[one_pass.rows(piece), :])
+    return surveyed
