@@ -28,7 +28,10 @@ def _installed(*modules):
 NEEDS = {
     "toolchain": (find_toolchain, NO_TOOLCHAIN),
     "current_llvm": (CURRENT_CLANG.exists, "run scripts/get-current-llvm"),
-    "llama_cpp": (LLAMA_CPP.exists, "run scripts/get-llama"),
+    "llama_cpp": (
+        lambda: all(folder.exists() for folder in LLAMA_CPP.values()),
+        "run scripts/get-llama and scripts/get-current-llama",
+    ),
     "transformers": (lambda: _installed("torch", "transformers"), "install torch and transformers"),
     "nvrtc": (lambda: _installed("cuda"), "install the `cuda` extra"),
     "gpu": (real_gpu, "there is no GPU"),

@@ -13,7 +13,11 @@ DATA = ROOT / "tests" / "data"
 MAMBA = ROOT / "examples" / "mamba"
 TEXT = ROOT / "examples" / "eval.txt"
 MAMBA2_256 = ROOT / "examples" / "mamba2-256"
-LLAMA_CPP = ROOT / ".toolchain-llama"
+# The folders of llama.cpp's programs: the oldest build that is supported, and a current one.
+LLAMA_CPP = {
+    "8646": ROOT / ".toolchain-llama" / "bin",
+    "current": ROOT / ".toolchain-llama-current" / "bin",
+}
 CURRENT_TOOLCHAIN = ROOT / ".toolchain-current"
 CURRENT_CLANG = CURRENT_TOOLCHAIN / "llvm" / "bin" / "clang"
 CHECKPOINTS = {
@@ -24,6 +28,7 @@ CHECKPOINTS = {
 }
 # One short window on the CPU.
 QUICK = ("--text", TEXT, "--max-tokens", 32, "--backend", "cpu")
+SCALED_MATRIX = "backbone.layers.1.mixer.in_proj"
 WITHOUT_MATRIX_CORES = "gfx906", "gfx1030"
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}
 
@@ -83,6 +88,17 @@ def edit_tensors(folder, change):
     tensors = load_file(folder / "model.safetensors")
     change(tensors)
     save_file(tensors, folder / "model.safetensors")
+
+
+def with_scaled_inputs(folder, factor, channels=slice(None)):
+    """The example model, computing the same with layer 1's in_proj taking larger inputs."""
+
+    def rescale(tensors):
+        tensors["backbone.layers.1.norm.weight"][channels] *= factor
+        tensors[f"{SCALED_MATRIX}.weight"][:, channels] /= factor
+
+    edit_tensors(copy_checkpoint("mamba", folder), rescale)
+    return folder
 
 
 def copy_product(folder):

@@ -91,8 +91,11 @@ HYBRIDS = {
 
 
 def save_hybrid(name, folder):
+    return save_random(*HYBRIDS[name], folder)
+
+
+def save_random(config, layers, folder, width=WIDTH):
     """Its blocks all matter to its logits, and it has the tokenizer of the example."""
-    config, layers = HYBRIDS[name]
     kind, random = MODEL_TYPES[config["model_type"]], np.random.default_rng(0)
 
     def layer(sublayers):
@@ -106,7 +109,7 @@ def save_hybrid(name, folder):
         return drawn * np.float32(spec.shape[-1] ** -0.5 if len(spec.shape) > 1 else 0.3)
 
     tied = config.get("tie_word_embeddings", False)
-    model = Architecture("", WIDTH, 512, tuple(map(layer, layers)), tied, names=kind.names)
+    model = Architecture("", width, 512, tuple(map(layer, layers)), tied, names=kind.names)
     folder.mkdir(exist_ok=True)
     save_file({k: values(spec) for k, spec in model.tensors.items()}, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(SHARED_KEYS | config))

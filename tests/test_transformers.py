@@ -7,6 +7,7 @@ import pytest
 
 from dtypesweep import build_model, mount
 from dtypesweep.checkpoints.load import load_master
+from tests.helpers import DATA
 
 pytestmark = pytest.mark.transformers
 
@@ -42,6 +43,8 @@ FALCON |= {"attention_in_multiplier": 1.4, "attention_out_multiplier": 0.75}
 FALCON |= {"ssm_in_multiplier": 1.25, "ssm_out_multiplier": 0.35}
 JAMBA = HYBRID | {"attn_layer_period": 3, "attn_layer_offset": 1, "mamba_d_state": 5}
 JAMBA |= {"mamba_dt_rank": 3, "use_mamba_kernels": False}
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 50.0, "factor": 8.0, "low_freq_factor": 1.0}
+LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 MODELS += [
     ("GraniteMoeHybrid", GRANITE | {"num_local_experts": 0, "tie_word_embeddings": True}),
     (
@@ -76,6 +79,14 @@ MODELS += [
     ("Jamba", JAMBA | {"num_experts": 5, "num_experts_per_tok": 2, "expert_layer_offset": 0}),
     ("Bamba", HYBRID | SCAN | THETA | BIASES | {"attn_layer_indices": [1]}),
     ("Bamba", HYBRID | SCAN | {"attn_layer_indices": [0, 2], "head_dim": 12}),
+    (
+        "Bamba",
+        HYBRID
+        | SCAN
+        | {"attn_layer_indices": [1], "rope_parameters": {"partial_rotary_factor": 0.8}},
+    ),
+    ("Llama", HYBRID | {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
+    ("Llama", HYBRID | {"rope_parameters": LLAMA3}),
     ("Llama", HYBRID | THETA | {"tie_word_embeddings": True}),
     ("Llama", HYBRID | {"head_dim": 14, "attention_bias": True, "mlp_bias": True}),
 ]
@@ -109,6 +120,21 @@ def test_logits_match(tmp_path, family, settings):
     theirs = model(torch.tensor(tokens), use_cache=False).logits.numpy()
     with mount(build_model(tmp_path), "cpu") as mounted:
         np.testing.assert_allclose(mounted.forward(tokens), theirs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "folder", sorted((DATA / "logits").iterdir()), ids=lambda folder: folder.name
+)
+def test_the_stored_logits_are_those_of_transformers(folder):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    )
+    with np.load(folder / "logits.npz") as stored, torch.no_grad():
+        logits = model(torch.tensor(stored["tokens"]), use_cache=False).logits
+        np.testing.assert_allclose(logits, stored["logits"], atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ permissions:
 jobs:
   ci:
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 55
     env:
       # Set this variable to PyTorch's CPU index, to be spared its CUDA build.
       PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX }}

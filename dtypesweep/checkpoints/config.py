@@ -138,7 +138,9 @@ class Defaults:
 
     library: str
     tied: bool
-    groups_and_states: tuple[int, int] = (1, 128)
+    groups: int = 1
+    # mamba_ssm has two: Mamba-2's, and Mamba's, which a config that names no layer gets.
+    states: tuple[int, ...] = (128,)
 
 
 class Config:
@@ -170,13 +172,13 @@ class Config:
             if "dim" in keys:
                 return Defaults(library="mistral-inference", tied=False)
             if _MIXER in keys or family is None:
-                return Defaults(library="mamba_ssm", tied=True)
+                states = (128,) if "mamba2" in self.families().values() else (128, 16)
+                return Defaults(library="mamba_ssm", tied=True, states=states)
             if keys & _FLA_KEYS:
                 return Defaults(library="flash-linear-attention", tied=True)
         kind = MODEL_TYPES[family] if family else self.model_type
-        return Defaults(
-            library="transformers", tied=kind.tied, groups_and_states=kind.groups_and_states
-        )
+        groups, size = kind.groups_and_states
+        return Defaults(library="transformers", tied=kind.tied, groups=groups, states=(size,))
 
     def refuse_other_values(self, only: dict[str, tuple[object, ...]]) -> None:
         for name, allowed in only.items():

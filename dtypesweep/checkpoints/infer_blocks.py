@@ -66,12 +66,12 @@ def _groups(config: Config, heads: int, all_states: int) -> int:
         )
     if len(fitting) == 1:
         return fitting[0]
-    usual_groups, usual_states = config.defaults.groups_and_states
-    if usual_groups in fitting and usual_groups * usual_states == all_states:
-        return usual_groups
+    usual = config.defaults
+    if usual.groups in fitting and all_states // usual.groups in usual.states:
+        return usual.groups
     raise config.error(
         f"it states neither n_groups nor state_size, and the tensors allow {fitting} groups, but "
-        f"not the default of {config.defaults.library} ({usual_groups} of {usual_states} states): "
+        f"not the default of {usual.library} ({usual.groups} of {usual.states[0]} states): "
         "add n_groups"
     )
 

@@ -63,9 +63,11 @@ def test_identity_follows_content(folder):
 
 
 def test_shapes_win_over_the_config(folder):
-    edit_json(folder / "config.json", expand=16, num_hidden_layers=9, time_step_rank="auto")
+    edit_json(
+        folder / "config.json", expand=16, num_hidden_layers=9, n_layer=3, time_step_rank="auto"
+    )
     assert identity(folder) == identity(MAMBA)
-    (folder / "config.json").write_text('{"d_model": 768, "n_layer": 24}')
+    (folder / "config.json").write_text('{"d_model": 768, "n_layer": 2}')
     assert identity(folder) == identity(MAMBA)
 
 

@@ -1,10 +1,12 @@
 """Hub ids, against a small hub on loopback."""
 
 import hashlib
+import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import gguf
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -22,8 +24,13 @@ REVISIONS = {
 
 class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
-        if self.server.down:
+        if self.server.down or self.path.endswith(self.server.failing):
             return self.answer(503, {})
+        if "/tree/" in self.path and self.server.extra_files:
+            listed = [
+                {"type": "file", "path": k, "size": 1, "oid": "0"} for k in self.server.extra_files
+            ]
+            return self.answer(200, {}, json.dumps(listed).encode())
         found = re.fullmatch(r"/(\w+/[\w-]+)/resolve/(\w+)/(.+)", self.path)
         repository, revision, name = found.groups() if found else (None, None, None)
         allowed = repository != "lab/private" or self.headers["Authorization"] == "Bearer secret"
@@ -35,10 +42,10 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         headers = {"X-Repo-Commit": hashlib.sha1(revision.encode()).hexdigest()}
         path = CHECKPOINTS[REVISIONS[repository, revision]] / name
-        if not path.exists():
+        if not (path.exists() or name in self.server.extra_files):
             explained = headers | {"X-Error-Code": "EntryNotFound"}
             return self.answer(404, {} if self.server.is_mirror else explained)
-        content = path.read_bytes()
+        content = self.server.extra_files.get(name) or path.read_bytes()
         headers["ETag"] = f'"{hashlib.sha256(content).hexdigest()}"'
         if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
             return self.answer(206, headers, content[int(part[1]) : int(part[2]) + 1])
@@ -64,6 +71,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.fetched, server.down, server.is_mirror = [], False, False
+        server.failing, server.extra_files = (), {}
         settings = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": tmp_path,
@@ -76,6 +84,7 @@ def hub(tmp_path):
         }
         options = "--dtype", "int4", "--format", "json"
         server.run = lambda *arguments, **env: command(*options, *arguments, env=settings | env)
+        server.quantize = lambda *arguments: command("quantize", *arguments, env=settings)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -110,7 +119,28 @@ def test_a_cached_model_runs_while_the_hub_is_down(hub):
 
 def test_a_mirror_may_answer_with_a_bare_404(hub):
     hub.is_mirror = True
-    assert_ran(hub.run("--model", "lab/model", "--revision", "old", *QUICK), "mamba-original")
+    for offline in "01":
+        run = hub.run("--model", "lab/model", "--revision", "old", *QUICK, HF_HUB_OFFLINE=offline)
+        assert_ran(run, "mamba-original")
+
+
+def test_a_companion_that_the_hub_fails_to_give_is_an_error(hub):
+    hub.failing = "tokenizer_config.json"
+    for offline in "01":
+        run = hub.run("--model", "lab/model", *QUICK, HF_HUB_OFFLINE=offline)
+        assert (run.code, "cannot fetch tokenizer_config.json" in run.err) == (2, True), run.err
+
+
+def test_further_chat_templates_are_fetched(hub, tmp_path):
+    hub.extra_files = {"additional_chat_templates/rag.jinja": b"Sources"}
+    run = hub.quantize(
+        "--model", "lab/model", *QUICK, "--dtype", "f16", "--save", tmp_path / "m.gguf"
+    )
+    assert run.code == 0, run.err
+    assert (
+        gguf.GGUFReader(tmp_path / "m.gguf").get_field("tokenizer.chat_template.rag").contents()
+        == "Sources"
+    )
 
 
 def test_tokens_and_unknown_repositories(hub):
@@ -132,9 +162,12 @@ def test_a_published_vocabulary_with_no_tokenizer_takes_gpt_neox(hub, tmp_path):
     assert hub.fetched == []
     tensors = load_file(folder / "model.safetensors")
     table = tensors["backbone.embeddings.weight"]
-    tensors["backbone.embeddings.weight"] = np.resize(table, (50280, table.shape[1]))
+    tensors["backbone.embeddings.weight"] = np.pad(table, ((0, 50280 - len(table)), (0, 0)))
     save_file(tensors, folder / "model.safetensors")
     edit_json(folder / "config.json", vocab_size=50280)
+    definition = json.loads((CHECKPOINTS["mamba"] / "tokenizer.json").read_text())
+    definition["model"]["vocab"] |= {f"unused{n}": n for n in range(len(table), 50277)}
+    hub.extra_files = {"tokenizer.json": json.dumps(definition).encode()}
     run = hub.run("--model", folder, *QUICK)
     assert (run.code, hub.fetched) == (0, ["tokenizer.json"]), run.err
 

@@ -4,15 +4,17 @@ import numpy as np
 import pytest
 
 from dtypesweep.checkpoints.load import load_master
+from dtypesweep.spec.blocks import Mamba2
 from tests.helpers import edit_json, edit_tensors
-from tests.hybrids import save_hybrid
+from tests.hybrids import HYBRIDS, save_hybrid
 
 
 @pytest.mark.parametrize(
     ("name", "changes", "words"),
     [
-        ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "rope_scaling.rope_type"),
-        ("llama", {"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling.type"),
+        ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "llama3 needs"),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling.type"),
+        ("llama", {"rope_scaling": {"type": "linear", "factor": 2, "mscale": 2}}, "mscale"),
         ("llama", {"rope_parameters": {"factor": 2}}, "rope_parameters.factor"),
         ("llama", {"rope_parameters": {"rope_theta": 5}}, "disagree"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -62,10 +64,78 @@ def test_a_norm_on_queries_is_refused(cli, tmp_path):
     cli("--model", tmp_path, "--dry-run").assert_refused("q_norm")
 
 
-def test_experts_that_are_stated_and_absent_are_a_warning(tmp_path):
-    edit_json(save_hybrid("granite", tmp_path) / "config.json", num_local_experts=8)
-    (warning,) = load_master(tmp_path).warnings
-    assert "num_local_experts = 8, but the weights have no experts" in warning
+@pytest.mark.parametrize(
+    ("name", "changes", "words"),
+    [
+        (
+            "granite",
+            {"num_local_experts": 8},
+            "num_local_experts = 8, but the weights have 0 experts",
+        ),
+        ("granite", {"layer_types": ["mamba", "attention", "mamba"]}, "2 layers"),
+        ("nemotron", {"hybrid_override_pattern": "M-*-"}, "3 layers"),
+        ("llama", {"attention_bias": True}, "q_proj.bias"),
+        ("falcon", {"projectors_bias": True}, "out_proj.bias"),
+    ],
+)
+def test_what_is_stated_and_absent_is_refused(cli, tmp_path, name, changes, words):
+    edit_json(save_hybrid(name, tmp_path) / "config.json", **changes)
+    cli("--model", tmp_path, "--dry-run").assert_refused(words)
+
+
+def test_keys_that_a_type_ignores_call_for_nothing(tmp_path):
+    edit_json(
+        save_hybrid("nemotron", tmp_path) / "config.json", n_routed_experts=8, attention_bias=True
+    )
+    assert load_master(tmp_path).warnings == ()
+
+
+def as_mlx(tensors):
+    """mlx-lm transposes convolutions, splits Granite's MLPs, and stacks experts."""
+    for name in [*tensors]:
+        if name.endswith("conv1d.weight"):
+            tensors[name] = tensors[name].transpose(0, 2, 1).copy()
+    is_dense = not any(".experts." in name for name in tensors)
+    for name in [k for k in tensors if "input_linear" in k and (is_dense or ".experts." in k)]:
+        mlp = name.removesuffix("input_linear.weight")
+        theirs = mlp.replace("shared_mlp", "mlp")
+        tensors[f"{theirs}gate_proj.weight"], tensors[f"{theirs}up_proj.weight"] = np.split(
+            tensors.pop(name), 2
+        )
+        tensors[f"{theirs}down_proj.weight"] = tensors.pop(f"{mlp}output_linear.weight")
+    for name in [k for k in tensors if ".experts.0." in k]:
+        each = [name.replace(".experts.0.", f".experts.{number}.") for number in range(9)]
+        theirs = name.replace("experts.0", "switch_mlp")
+        if name.startswith("backbone"):
+            theirs = theirs.replace("up_proj", "fc1").replace("down_proj", "fc2")
+        tensors[theirs] = np.stack([tensors.pop(k) for k in each if k in tensors])
+
+
+@pytest.mark.parametrize("name", ["falcon", "falcon-tied"])
+def test_mlxs_falcon_has_its_multipliers_folded_in(tmp_path, name):
+    original, config = load_master(save_hybrid(name, tmp_path / "a")), HYBRIDS[name][0]
+    widths = original.architecture.blocks(Mamba2)[0].part_widths
+    factors = {
+        "embed_tokens": config["embedding_multiplier"],
+        "lm_head": config["lm_head_multiplier"],
+        **dict.fromkeys(("q_proj", "k_proj"), config["attention_in_multiplier"]),
+        "o_proj": config["attention_out_multiplier"],
+        "out_proj": config["ssm_out_multiplier"],
+        **dict(zip(("gate_proj", "down_proj"), config["mlp_multipliers"], strict=True)),
+        "in_proj": config["ssm_in_multiplier"]
+        * np.repeat(config["ssm_multipliers"], widths)[:, None],
+    }
+
+    def convert(tensors):
+        as_mlx(tensors)
+        for key, values in tensors.items():
+            values *= factors.get(key.split(".")[-2], 1)
+
+    edit_tensors(save_hybrid(name, tmp_path / "b"), convert)
+    converted = load_master(tmp_path / "b")
+    assert converted.architecture == original.architecture
+    for key, tensor in original.tensors.items():
+        np.testing.assert_allclose(converted.tensors[key].read(), tensor.read(), rtol=1e-6)
 
 
 def stack(tensors):
@@ -90,6 +160,7 @@ def add(name):
     ("name", "change"),
     [
         ("granite-experts", stack),
+        *((name, as_mlx) for name in ("granite", "granite-experts", "nemotron-experts", "jamba")),
         ("nemotron", rename("backbone.", "model.")),
         ("nemotron", add("mtp.layers.0.norm.weight")),
         ("llama", add("model.layers.0.self_attn.rotary_emb.inv_freq")),

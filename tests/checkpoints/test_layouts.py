@@ -3,13 +3,15 @@
 import json
 import os
 
+import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from dtypesweep import InputError, sweep
 from dtypesweep.checkpoints.load import load_master
 from dtypesweep.spec.blocks import Mamba2
-from tests.helpers import CHECKPOINTS, DATA, MAMBA, QUICK, copy_checkpoint, edit_json, edit_tensors
+from tests.helpers import CHECKPOINTS, DATA, MAMBA, QUICK, copy_checkpoint, edit_tensors
+from tests.hybrids import SCAN, save_hybrid, save_random
 
 CASES = sorted((DATA / "inputs").iterdir())
 
@@ -76,9 +78,45 @@ def test_keys_that_disagree_or_change_the_maths_are_refused(mamba2_with, config,
         mamba2_with(config)
 
 
-def test_assumed_groups_are_a_warning(mamba2_with):
-    (warning,) = mamba2_with({"model_type": "mamba2"}).warnings
-    assert "assumed" in warning
+@pytest.mark.parametrize("config", [{"model_type": "mamba2"}, {"ssm_cfg": {"layer": "Mamba2"}}])
+def test_groups_are_never_assumed(mamba2_with, config):
+    with pytest.raises(InputError, match="add n_groups"):
+        mamba2_with(config)
+
+
+@pytest.mark.parametrize(
+    ("config", "groups"),
+    [
+        ({"ssm_cfg": {"layer": "Mamba2"}}, 1),
+        ({"model_type": "mamba2", "fuse_norm": True}, 1),
+        ({"model_type": "mamba2"}, 8),
+    ],
+)
+def test_groups_default_as_in_the_library_that_wrote_the_config(tmp_path, config, groups):
+    save_random(
+        {"model_type": "mamba2"}, [[{"mixer": Mamba2(128, 128, heads=8, groups=groups)}]], tmp_path
+    )
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    master = load_master(tmp_path)
+    assert (master.architecture.blocks(Mamba2)[0].groups, master.warnings) == (groups, ())
+
+
+@pytest.mark.parametrize(
+    ("config", "is_tied"),
+    [
+        ({"model_type": "mamba2"}, False),
+        ({"dim": 64}, False),
+        ({"ssm_cfg": {}}, True),
+        ({"model_type": "mamba"}, True),
+    ],
+)
+def test_a_head_may_be_absent_only_where_the_library_ties_it(cli, tmp_path, config, is_tied):
+    save_random(
+        {"model_type": "mamba2", "tie_word_embeddings": True}, [[{"mixer": SCAN}]], tmp_path
+    )
+    (tmp_path / "config.json").write_text(json.dumps(config | {"n_groups": 2}))
+    run = cli("--model", tmp_path, "--dry-run")
+    assert (run.code, "lm_head" in run.err) == ((0, False) if is_tied else (2, True))
 
 
 @pytest.mark.parametrize(
@@ -147,10 +185,49 @@ def test_two_models_in_a_file_are_never_chosen_between(cli, tmp_path):
     cli("--model", folder, *QUICK).assert_refused("student", "teacher")
 
 
-def test_lost_biases_are_a_warning(tmp_path):
+def without(ending):
+    return lambda tensors: [tensors.pop(name) for name in [*tensors] if ending in name]
+
+
+@pytest.mark.parametrize(
+    ("config", "change", "words"),
+    [
+        ({"use_bias": True}, without("nothing"), "use_bias = True"),
+        ({}, without("conv1d.bias"), "conv1d.bias"),
+        (
+            {"num_hidden_layers": 3},
+            without("layers.2"),
+            "num_hidden_layers = 3, but the weights have 2 layers",
+        ),
+        ({"n_layer": 3}, without("layers.2"), "n_layer = 3"),
+    ],
+)
+def test_weights_that_the_config_calls_for_must_be_there(cli, tmp_path, config, change, words):
+    edit_tensors(folder := copy_checkpoint("mamba", tmp_path / "m"), change)
+    (folder / "config.json").write_text(json.dumps({"model_type": "mamba"} | config))
+    cli("--model", folder, "--dry-run").assert_refused(words, "correct the config")
+
+
+def test_a_head_under_a_prefix_of_its_own(tmp_path):
+    identity = load_master(save_hybrid("llama", tmp_path)).identity
+    edit_tensors(
+        tmp_path, lambda t: t.update({"language_model.lm_head.weight": t.pop("lm_head.weight")})
+    )
+    assert load_master(tmp_path).identity == identity
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda t, name: t.update({name: t[name].astype("i1")}),
+        lambda t, name: t.update({f"{name}_scale": np.ones((), "f4")}),
+        lambda t, name: t.update({name.replace("weight", "qweight"): t.pop(name).view("i2")}),
+    ],
+)
+def test_a_quantised_checkpoint_is_named_as_one(cli, tmp_path, change):
     folder = copy_checkpoint("mamba", tmp_path / "m")
-    edit_json(folder / "config.json", use_bias=True)
-    assert "use_bias" in load_master(folder).warnings[0]
+    edit_tensors(folder, lambda tensors: change(tensors, "backbone.layers.0.mixer.in_proj.weight"))
+    cli("--model", folder, "--dry-run").assert_refused("quantised already")
 
 
 def rewrite(path):

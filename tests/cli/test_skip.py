@@ -94,3 +94,18 @@ def test_a_stray_versioned_library_does_not_hide_a_broken_one(tmp_path):
     (tmp_path / "libamdhip64.so.5").touch()
     env = NO_GPUS | {"ROCM_PATH": tmp_path, "LD_LIBRARY_PATH": tmp_path}
     assert "libamdhip64.so: file too short" in command("--backend", "rocm", env=env).out
+
+
+@pytest.mark.parametrize(
+    "options", [(), ("--require-gpu",), ("--fail-on-skip",), ("--backend", "rocm")]
+)
+def test_every_gpu_of_none_is_a_plain_check(options):
+    plain, every = (
+        command("check", "--op", "score", *options, *more, env=NO_GPUS)
+        for more in ((), ("--device", "all"))
+    )
+    assert (every.code, every.out.count("SKIP:"), every.out.count("PASS")) == (
+        plain.code,
+        plain.out.count("SKIP:"),
+        plain.out.count("PASS"),
+    )

@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 import pytest
 
 from dtypesweep.backends.cpu import CpuBackend
-from tests.helpers import DATA, MAMBA, TEXT
+from tests.helpers import DATA, MAMBA, QUICK, TEXT
 
 SMOKE = DATA / "reports" / "schema-1-smoke.json"
 STORY = DATA / "reports" / "schema-1-mamba.json"
@@ -72,6 +72,25 @@ def test_a_difference_is_named(altered, field, change):
     assert field.removesuffix("s") in line
 
 
+@pytest.mark.parametrize("field", ["kl", "perplexity", "format_error"])
+@pytest.mark.parametrize("value", [5, None])
+def test_a_figure_that_alone_has_changed_is_a_regression(altered, field, value):
+    run = altered(lambda report: report["results"][14].update({field: value}), STORY)
+    assert (run.code, f"DIFFERS ({field}" in run.out) == (1, True)
+
+
+def test_with_rounded_activations_only_the_loss_must_agree(cli, altered, tmp_path):
+    options = "--model", MAMBA, *QUICK, "--dtype", "q4_0", "--activations", "llama.cpp"
+    stored = tmp_path / "a.json"
+    assert cli(*options, "--output", stored).code == 0
+    run = altered(first_row(checksum=1), stored)
+    assert (run.code, "SIMILAR" in run.out) == (0, True)
+    assert [altered(first_row(kl=5, **other), stored).code for other in ({}, {"checksum": 1})] == [
+        1,
+        1,
+    ]
+
+
 def test_rounding_is_no_difference(altered):
     def alter(report):
         report["results"][0]["checksum"] += 1e-5 * report["results"][0]["output_norm"]
@@ -100,7 +119,9 @@ def test_unusable_reports_are_refused(altered, changes, cause):
     altered(lambda report: report.update(changes)).assert_refused("b.json", cause)
 
 
-@pytest.mark.parametrize("name", ["model", "seed", "seq_len", "text", "scale", "fit", "set"])
+@pytest.mark.parametrize(
+    "name", ["model", "seed", "seq_len", "text", "scale", "fit", "set", "bos", "activations"]
+)
 def test_other_settings_are_refused(altered, name):
     altered(lambda report: report["settings"].update({name: "other"})).assert_refused(repr(name))
 

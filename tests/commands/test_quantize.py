@@ -1,24 +1,28 @@
 import json
 import os
 import shutil
+import signal
 
 import gguf
 import numpy as np
 import pytest
 
-from dtypesweep import quantize, sweep
+from dtypesweep import DtypesweepWarning, quantize, sweep
 from dtypesweep.backends.cpu import CpuBackend
-from dtypesweep.commands.quantize import job
 from dtypesweep.spec import presets
 from tests.helpers import (
     CHECKPOINTS,
     DATA,
     MAMBA,
+    NO_GPUS,
     QUICK,
     TEXT,
+    command,
     copy_checkpoint,
     edit_json,
     edit_tensors,
+    python,
+    with_scaled_inputs,
 )
 
 pytestmark = pytest.mark.usefixtures("brief_calibration")
@@ -57,7 +61,7 @@ def test_a_kl_is_met_and_a_looser_one_gives_a_smaller_file(save):
 @pytest.mark.parametrize("name", CHECKPOINTS)
 @pytest.mark.parametrize("dtype", ["float32", "bf16", "q4_1"])
 def test_the_file_computes_what_the_sweep_does(save, name, dtype):
-    options = SCORED | {"max_tokens": 64, "dtype": dtype}
+    options = SCORED | {"max_tokens": 64, "dtype": dtype, "activations": "float32"}
     (row,) = quantize(CHECKPOINTS[name], save, fit="absmax", **options).results
     (swept,) = sweep(model=CHECKPOINTS[name], **options).results
     assert (row.status, row.model_bytes, row.fallbacks) == (
@@ -77,7 +81,7 @@ def test_the_command_shows_progress_the_mix_and_how_to_run_it(cli, save, tmp_pat
     assert "in_proj    dtype=q8_0" in run.out
     assert "scored on 2 × 128 sampled tokens" in run.out
     assert run.out.endswith(f"Run it with: llama-completion -m '{save}' -p 'It was' -n 64\n")
-    assert run.err.splitlines()[:2] == ["Sampling text to score…", "Sampling text to calibrate on…"]
+    assert {"Sampling text to score…", "Sampling text to calibrate on…"} < {*run.err.splitlines()}
     assert "<svg" in (tmp_path / "mix.svg").read_text()
 
 
@@ -93,11 +97,15 @@ def test_every_format(cli, save, style):
 
 @pytest.mark.parametrize(("option", "limit"), [("--max-size", "1kB"), ("--max-kl", 0)])
 def test_a_budget_that_cannot_be_met_names_one_that_can(cli, save, option, limit):
-    save.write_text("earlier")
-    command = "quantize", "--model", MAMBA2, "--save", save, *QUICK, "--set", "in_proj=q8_0", option
-    run = cli(*command, limit)
-    assert (run.code, save.read_text(), os.listdir(save.parent)) == (1, "earlier", [save.name])
-    assert cli(*command, run.out.split()[-1]).code == 0
+    save.write_text("GGUF, earlier")
+    words = "quantize", "--model", MAMBA2, "--save", save, *QUICK, "--set", "in_proj=q8_0", option
+    run = cli(*words, limit)
+    assert (run.code, save.read_text(), os.listdir(save.parent)) == (
+        1,
+        "GGUF, earlier",
+        [save.name],
+    )
+    assert cli(*words, run.out.split()[-1]).code == 0
 
 
 def test_a_preset_has_no_vocabulary(monkeypatch, save):
@@ -127,7 +135,7 @@ def refused(cli, save, monkeypatch):
         ((), "takes one of --max-size, --max-kl, --dtype"),
         (("--dtype", "q4_0", "--max-kl", 1), "takes one of"),
         (("--dtype", "int4"), "GGUF cannot hold int4"),
-        (("--max-kl", 1, "--set", "in_proj=nvfp4"), "GGUF cannot hold nvfp4"),
+        (("--max-kl", 1, "--set", "in_proj=nvfp4"), "nvfp4 is a ggml type, but"),
         (("--max-kl", -1), "--max-kl"),
         (("--max-size", "big"), "--max-size"),
         (("--max-kl", 1, "--text", TEXT, "--calibration", TEXT), "the text that is scored"),
@@ -156,7 +164,7 @@ def test_models_that_gguf_cannot_hold(refused, tmp_path):
 
 def test_no_room_on_the_disk(refused, monkeypatch):
     usage = shutil.disk_usage(".")._replace(free=100_000)
-    monkeypatch.setattr(job.shutil, "disk_usage", lambda folder: usage)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage)
     refused("no room for", "--dtype", "float32")
 
 
@@ -189,11 +197,11 @@ def test_a_file_that_was_not_seen_to_pass_never_appears(cli, monkeypatch, save, 
 
 def test_special_tokens_and_the_chat_template_are_kept(save, tmp_path):
     folder = copy_checkpoint("mamba", tmp_path / "m")
-    config = {"eos_token": "<|endoftext|>", "chat_template": "{{ 'é' }}", "add_bos_token": True}
+    config = {"eos_token": "<|endoftext|>", "chat_template": "{{ 'é' }}"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config), encoding="utf-16")
     edit_tensors(
         folder,
-        lambda t: t.update({(k := "backbone.embeddings.weight"): np.resize(t[k], (520, 128))}),
+        lambda t: t.update({(k := "backbone.embeddings.weight"): np.pad(t[k], ((0, 8), (0, 0)))}),
     )
     quantize(folder, save, dtype="float16", **SCORED | {"max_tokens": 8})
     fields = {
@@ -203,51 +211,75 @@ def test_special_tokens_and_the_chat_template_are_kept(save, tmp_path):
     assert (fields["chat_template"], fields["eos_token_id"], fields["add_bos_token"]) == (
         "{{ 'é' }}",
         0,
-        True,
+        False,
     )
     assert (len(fields["tokens"]), fields["token_type"][0], fields["token_type"][-1]) == (520, 3, 5)
 
 
-@pytest.fixture(scope="module")
-def stored(tmp_path_factory):
-    path = tmp_path_factory.mktemp("gguf") / "theirs.gguf"
-    quantize(MAMBA, path, dtype="q8_0", fit="absmax", **SCORED | {"max_tokens": 8})
-    return path
-
-
-def test_files_are_the_only_rows_unless_dtypes_are_named(cli, stored, tmp_path):
-    twin = shutil.copy(stored, tmp_path)
-    options = "--model", MAMBA, *QUICK, "--gguf", stored, "--format", "json"
-    assert [row["dtype"] for row in cli(*options).json["results"]] == ["theirs.gguf"]
-    run = cli(
-        *options, "--gguf", twin, "--dtype", "int2", "--max-kl", 0.01, "--plot", tmp_path / "p.svg"
-    )
-    assert [row["dtype"] for row in run.json["results"]] == ["int2", str(stored), twin]
-    assert run.json["recommended_options"] == ["--gguf", str(stored)]
-    cli(*options, "--output", stored).assert_refused("overwrite")
-
-
-def test_a_file_of_another_model_is_refused(cli, stored, tmp_path):
-    cli("--model", MAMBA2, "--gguf", stored).assert_refused("another model", "architecture")
-    cli("--model", CHECKPOINTS["falcon-mamba"], "--gguf", stored).assert_refused("another model")
-    retrained, name = (
-        copy_checkpoint("mamba", tmp_path / "m"),
-        "backbone.layers.1.mixer.in_proj.weight",
-    )
-    edit_tensors(retrained, lambda tensors: tensors.update({name: tensors[name][::-1].copy()}))
-    cli("--model", retrained, "--gguf", stored).assert_refused(name, "other values")
-
-
 @pytest.mark.parametrize(
-    ("damage", "words"),
+    ("name", "content", "words"),
     [
-        (lambda content: b"", "not a GGUF file"),
-        (lambda content: content[:1000], "truncated or damaged"),
-        (lambda content: content[:-1000], "truncated or damaged"),
-        (lambda content: content[:-1000] + b"\xff" * 1000, "NaN"),
-        (lambda content: content.replace(b"blk.1.ssm_d", b"blk.1.ssm_q"), "no tensor"),
+        ("best.safetensors", None, "another kind of file"),
+        ("notes.txt", None, "notes.gguf"),
+        ("m.gguf", b"precious", "not a GGUF file"),
     ],
 )
-def test_a_damaged_file_is_refused(cli, stored, tmp_path, damage, words):
-    (damaged := tmp_path / "d.gguf").write_bytes(damage(stored.read_bytes()))
-    cli("--model", MAMBA, "--gguf", damaged).assert_refused("d.gguf", words)
+def test_only_a_gguf_is_named_or_replaced(cli, tmp_path, name, content, words):
+    if content:
+        (tmp_path / name).write_bytes(content)
+    cli("quantize", "--model", MAMBA, "--save", tmp_path / name, "--dtype", "f16").assert_refused(
+        words
+    )
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [content] * bool(content)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP])
+def test_a_request_to_end_leaves_no_draft(save, ending):
+    script = f"""
+import os, sys
+from dtypesweep.cli.main import main
+from dtypesweep.commands.quantize.command import _Quantizer
+_Quantizer.measure = lambda *_: os.kill(os.getpid(), {int(ending)})
+main(sys.argv[1:])"""
+    options = "quantize", "--model", MAMBA2, "--save", save, *QUICK, "--dtype", "f16"
+    run = python("-c", script, *options, preexec_fn=lambda: signal.signal(ending, signal.SIG_DFL))
+    assert (run.code, os.listdir(save.parent), "Not saved" in run.out) == (130, [], True)
+
+
+@pytest.mark.parametrize("vendor", ["rocm", "cuda"])
+def test_a_gpu_that_is_named_and_absent_is_exit_3(save, vendor):
+    run = command(
+        "quantize",
+        "--model",
+        MAMBA2,
+        "--save",
+        save,
+        "--dtype",
+        "f16",
+        "--backend",
+        vendor,
+        env=NO_GPUS,
+    )
+    assert (run.code, save.exists()) == (3, False)
+
+
+def test_a_state_that_never_decays(save, tmp_path):
+    folder = copy_checkpoint("mamba", tmp_path / "m")
+    edit_tensors(folder, lambda t: t["backbone.layers.0.mixer.A_log"][:4].fill(-120))
+    options = SCORED | {"max_tokens": 128}
+    report = quantize(folder, save, dtype="float32", **options)
+    assert (report.ok, report.results[0].kl < 1e-9) == (True, True)
+    assert sweep(model=folder, gguf=save, **options).ok
+
+
+def test_mxfp4_is_written_as_the_sweep_rounds_it(save):
+    options = SCORED | {"max_tokens": 64, "dtype": "mxfp4", "fit": "absmax"}
+    (row,) = quantize(MAMBA, save, activations="float32", **options).results
+    (swept,) = sweep(model=MAMBA, overrides={"dt_proj": "float16"}, **options).results
+    assert (row.fallbacks, row.kl) == ({"dt_proj": "float16"}, pytest.approx(swept.kl, rel=1e-3))
+
+
+def test_every_warning_is_in_the_report(tmp_path):
+    with pytest.warns(DtypesweepWarning, match="saturate") as given:
+        report = sweep("float16", model=with_scaled_inputs(tmp_path / "m", 1e-7), backend="cpu")
+    assert report.warnings == [str(warning.message) for warning in given]

@@ -32,11 +32,15 @@ def test_a_budget_is_kept_with_one_dtype_for_a_stack(backend, tmp_path):
     assert (len(stack), len({*report.plan.values()}) > 1) == (1, True)
 
 
+@pytest.mark.filterwarnings("ignore:.*no end token")
 def test_an_expert_that_calibration_misses_is_rounded_well(tmp_path):
     def shun_one(tensors):
         tensors["backbone.layers.1.mixer.gate.e_score_correction_bias"][:2] = -9, -0.3
 
     edit_tensors(model := save_hybrid("nemotron-latent", tmp_path / "m"), shun_one)
+    # With no end token, the model writes one unbroken text for each window.
+    tokenizer = model / "tokenizer.json"
+    tokenizer.write_text(tokenizer.read_text().replace("<|endoftext|>", "<|unused|>"))
     master = load_master(model)
 
     def errors(fit):

@@ -1,3 +1,4 @@
+import hashlib
 from dataclasses import replace
 
 import numpy as np
@@ -139,3 +140,19 @@ def test_every_format_and_the_plot(cli, tmp_path, style):
     run = cli("state", "--model", MAMBA, *BRIEFLY, *options)
     assert (run.code, "stochastic" in run.out) == (0, True)
     assert "int4 stochastic" in (tmp_path / "p.svg").read_text()
+
+
+def test_each_layer_has_the_documented_key(state, monkeypatch):
+    scan, keys = CpuBackend.rounded_scan, {}
+
+    def watched(self, operands, rounding, out):
+        keys[rounding.key] = None
+        scan(self, operands, rounding, out)
+
+    monkeypatch.setattr(CpuBackend, "rounded_scan", watched)
+    state("--dtype", "int4", "--rounding", "stochastic", "--seed", 7)
+    philox = np.random.Philox(
+        key=int.from_bytes(hashlib.sha256(b"7 state").digest()[:16], "little")
+    )
+    assert len(keys) > 1
+    assert [*keys] == philox.random_raw(len(keys)).tolist()

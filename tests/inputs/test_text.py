@@ -99,7 +99,7 @@ def test_json_lines_are_scored_by_their_text(tmp_path, encoding):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [('{"prompt": "a b c"}', "no line has a `text`"), ('{"text": "a b"}\n{"text', "line 2")],
+    [('{"prompt": "a b c"}', "no record has a `text`"), ('{"text": "a b"}\n{"text', "line 2")],
 )
 def test_unusable_json_lines(cli, tmp_path, content, cause):
     (tmp_path / "t.jsonl").write_text(content)
@@ -107,9 +107,35 @@ def test_unusable_json_lines(cli, tmp_path, content, cause):
 
 
 @pytest.mark.parametrize(
-    ("name", "remark"), [("t.jsonl", "1 line.* no `text`"), ("t.txt", "JSON and all")]
+    ("name", "saved"),
+    [
+        ("t.txt", lambda texts: "\n".join(json.dumps({"text": text}) for text in texts)),
+        ("t.json", lambda texts: "\n".join(json.dumps({"text": text}) for text in texts)),
+        ("t.json", lambda texts: json.dumps([{"text": text} for text in texts], indent=2)),
+        ("t", json.dumps),
+    ],
 )
-def test_doubtful_json_lines_get_a_warning(tmp_path, name, remark):
-    (tmp_path / name).write_text('{"text": "Once upon a time"}\n{"title": "None"}\n')
-    with pytest.warns(DtypesweepWarning, match=remark):
-        windows(tmp_path / name)
+def test_records_are_known_by_their_content(tmp_path, name, saved):
+    (tmp_path / name).write_text(saved(TEXT.read_text().split("\n\n")))
+    np.testing.assert_array_equal(windows(tmp_path / name), windows())
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [('{"data": [{"text": "a b"}]}', "no record has"), ('[{"text": "a', "not usable JSON")],
+)
+def test_json_itself_is_never_scored(cli, tmp_path, content, cause):
+    (tmp_path / "t.json").write_text(content)
+    cli("--model", MAMBA, "--text", tmp_path / "t.json").assert_refused("t.json", cause)
+
+
+@pytest.mark.parametrize("start", ["[1]\n", "1984\n", '"Well"\n', "{It "])
+def test_prose_that_starts_like_json_is_prose(tmp_path, start):
+    (tmp_path / "t.txt").write_text(start + TEXT.read_text())
+    assert windows(tmp_path / "t.txt").shape == (19, 128)
+
+
+def test_records_with_no_text_get_a_warning(tmp_path):
+    (tmp_path / "t.jsonl").write_text('{"text": "Once upon a time"}\n{"title": "None"}\n')
+    with pytest.warns(DtypesweepWarning, match="1 record.* no `text`.* line 2"):
+        windows(tmp_path / "t.jsonl")

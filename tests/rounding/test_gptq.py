@@ -12,6 +12,7 @@ from dtypesweep.checkpoints.load import load_master
 from dtypesweep.formats.codec import ArraySource, Encoder
 from dtypesweep.formats.registry import DTYPES
 from dtypesweep.formats.storage import Storage
+from dtypesweep.inputs.calibration import Calibration
 from dtypesweep.reference.operators import rmsnorm
 from dtypesweep.rounding.gptq import Curvature, round_compensated
 from dtypesweep.rounding.hessians import matrix_hessians
@@ -44,6 +45,29 @@ def test_the_factor_rebuilds_the_hessian():
         rebuilt, curvature.coupling * curvature.plain_cost[order, None], atol=1e-4
     )
     np.testing.assert_array_equal(np.triu(feedback), np.eye(600))
+
+
+def textbook_gptq(weights, hessian, steps):
+    """Algorithm 1 of arXiv 2210.17323, a column at a time, from the largest diagonal down."""
+    order = np.argsort(-hessian.diagonal(), kind="stable")
+    damped = hessian + 0.03 * hessian.diagonal().mean() * np.eye(len(hessian))
+    upper = np.linalg.cholesky(np.linalg.inv(damped[np.ix_(order, order)])).T
+    left, rounded = weights[:, order], np.empty_like(weights)
+    for i, column in enumerate(order):
+        rounded[:, column] = np.clip(np.rint(left[:, i] / steps), -7, 7) * steps
+        left[:, i:] -= np.outer((left[:, i] - rounded[:, column]) / upper[i, i], upper[i, i:])
+    return rounded
+
+
+def test_the_first_pass_is_textbook_gptq(monkeypatch):
+    monkeypatch.setattr("dtypesweep.rounding.gptq._REFINEMENTS", 0)
+    x, weights = correlated_inputs(300), np.random.default_rng(1).standard_normal((40, 300))
+    ours = round_compensated(
+        ArraySource(weights), Storage.of("int4", "channel", "gptq"), Curvature.of(x.T @ x)
+    )
+    theirs = textbook_gptq(weights, np.float64(x.T @ x), ours.scales[:, 0])
+    # In float32 a near-tie can fall the other way, and the rest of its row then differs too.
+    assert np.isclose(decode(ours), theirs, atol=1e-5).all(1).mean() >= 0.9
 
 
 @pytest.mark.parametrize("name", COMPENSATED)
@@ -80,7 +104,8 @@ def test_sampled_text_follows_the_model_and_the_seed(backend):
     master = load_master(MAMBA)
     with open_named(backend) as opened:
         first, again, other = (
-            sample_text(opened, master, seed, "test", (16, 48), no_progress) for seed in (1, 1, 2)
+            sample_text(opened, master, Calibration(None, seed), "test", (16, 48), no_progress)
+            for seed in (1, 1, 2)
         )
     np.testing.assert_array_equal(first, again)
     assert (first != other).mean() > 0.8

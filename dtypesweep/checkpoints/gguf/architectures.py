@@ -45,6 +45,8 @@ class GgufArchitecture:
     experts_may_differ_from_mlps: bool = True
     # Whether some layers may have experts while others have only an MLP.
     dense_layers_among_experts: bool = False
+    # Whether it loads a shared expert beside the others.
+    shared_expert: bool = True
 
 
 _LLAMA = GgufArchitecture(
@@ -73,7 +75,7 @@ ARCHITECTURES = (
     GgufArchitecture(name="mamba2", families=("mamba2",), blocks=(Mamba2,)),
     _LLAMA,
     _GRANITE,
-    replace(_GRANITE, name="granitemoe", blocks=(Attention, Mlp, Experts), biases=_ATTENTION),
+    replace(_GRANITE, name="granitemoe", blocks=(Attention, Mlp, Experts), shared_expert=False),
     replace(
         _GRANITE,
         name="granitehybrid",
@@ -86,7 +88,6 @@ ARCHITECTURES = (
         _NEMOTRON,
         name="nemotron_h_moe",
         blocks=(Mamba2, Attention, Mlp, Experts),
-        biases=_ATTENTION,
         mlps_may_differ=False,
     ),
     GgufArchitecture(

@@ -77,10 +77,14 @@ def obstacles_to_running(model: Architecture) -> Iterator[str]:
     theirs = gguf_architecture(model)
     if model.depth > _MOST_LAYERS:
         yield f"more than {_MOST_LAYERS} layers"
+    if model.blocks(Experts) and model.blocks(Mlp) and not theirs.shared_expert:
+        yield "a shared expert in a model that lacks Mamba layers"
     for block in model.blocks(Block):
         match block:
             case Recurrent() if block.inner != 2 * model.width and not theirs.any_inner_width:
                 yield "an inner width that is not twice the width (expand)"
+            case Mamba2() if block.inner % block.states:
+                yield "an inner width that is not a multiple of the states (state_size)"
             case Attention():
                 yield from _attention_obstacles(block, model.width, theirs)
             case Mlp() if not theirs.biases.issuperset(block.biased):

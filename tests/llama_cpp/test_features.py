@@ -1,0 +1,92 @@
+"""Each model type with each feature is refused before any work, or matches in both builds."""
+
+import numpy as np
+import pytest
+
+from dtypesweep import InputError, build_model, mount, quantize
+from dtypesweep.backends.cpu import CpuBackend
+from dtypesweep.spec.model_types import MODEL_TYPES
+from tests.helpers import TEXT
+from tests.hybrids import save_random
+from tests.llama_cpp.features import CASES, FEATURES, MODELS
+from tests.llama_cpp.programs import BUILDS
+
+pytestmark = pytest.mark.filterwarnings("ignore:the master is no better than chance")
+
+WINDOW = 32
+EVERY_MODEL = " ".join(MODELS)
+# A feature, to the words of its refusal and the models that are refused. All others must match.
+REFUSED = {
+    "two epsilons": ("mixer_rms_eps", EVERY_MODEL),
+    "odd width": ("head_dim", "jamba"),
+    "no attention": ("lacks attention", EVERY_MODEL),
+    "no scan": (
+        "lacks Mamba layers|partial_rotary_factor",
+        "granite-experts nemotron nemotron-experts jamba bamba",
+    ),
+    "no scan or rope": ("shared expert", "granite-experts"),
+    "odd states": (
+        "state_size",
+        "mamba2 granite granite-experts nemotron nemotron-experts falcon bamba",
+    ),
+    "projection biases": ("use_bias", EVERY_MODEL),
+    "expand 3": ("expand", "mamba falcon-mamba mamba2 granite granite-experts jamba bamba"),
+    "a limit on the step": ("time_step_limit", EVERY_MODEL),
+    "norm before the gate": ("norm_before_gate", EVERY_MODEL),
+    "attention biases": ("attention_bias", "falcon jamba"),
+    "wide heads": ("head_dim", "jamba"),
+    "odd heads": ("head_dim", "jamba"),
+    "wide heads with biases": ("attention_bias|head_dim", EVERY_MODEL),
+    "llama3 rope": ("rope scaling", "falcon"),
+    "yarn rope": ("yarn", EVERY_MODEL),
+    "rope on a quarter": ("partial_rotary_factor", "granite granite-experts falcon llama"),
+    "mlp biases": ("mlp_bias", "granite granite-experts nemotron-experts jamba"),
+    "odd mlp": ("differ in size", "jamba"),
+    "mlps of two widths": ("differ in size", EVERY_MODEL.replace("nemotron ", "")),
+}
+REFUSALS = [(m, name) for m, name in CASES if m in REFUSED.get(name, ("", ""))[1].split()]
+
+
+def saved(tmp_path, model, feature):
+    feature = FEATURES[feature]
+    return save_random(*feature.applied(model), tmp_path / "m", feature.width)
+
+
+def write(folder):
+    quantize(
+        folder,
+        folder / "m.gguf",
+        dtype="float32",
+        text=TEXT,
+        max_tokens=4,
+        backend="cpu",
+        verify="off",
+    )
+    return folder / "m.gguf"
+
+
+def test_every_type_is_among_the_models():
+    assert {config["model_type"] for config, _ in MODELS.values()} == MODEL_TYPES.keys()
+
+
+@pytest.mark.parametrize(("model", "feature"), REFUSALS)
+def test_it_is_refused_before_any_work(monkeypatch, tmp_path, model, feature):
+    monkeypatch.setattr(CpuBackend, "__init__", None)
+    with pytest.raises(InputError, match=REFUSED[feature][0]):
+        write(saved(tmp_path, model, feature))
+
+
+@pytest.mark.llama_cpp
+@pytest.mark.parametrize(("model", "feature"), [case for case in CASES if case not in REFUSALS])
+def test_it_matches_a_token_at_a_time(tmp_path, model, feature):
+    path = write(folder := saved(tmp_path, model, feature))
+    with mount(build_model(folder), "cpu") as mounted:
+        for build in BUILDS:
+            ids, theirs = build.log_probabilities(path, WINDOW)
+            logits = mounted.forward(ids[None])[0, WINDOW // 2 : -1]
+            ours = logits - np.logaddexp.reduce(logits, 1, keepdims=True)
+            # llama.cpp saves 16 bits for each, down to 16 below the best.
+            ours = np.maximum(ours, ours.max(1, keepdims=True) - 16)
+            np.testing.assert_allclose(theirs, ours, rtol=0, atol=1e-3, err_msg=build.name)
+            # Its default cache and attention are other code.
+            build.complete(path, "It was")
