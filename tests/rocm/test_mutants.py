@@ -167,6 +167,13 @@ MUTANTS = {
         WRONG,
     ),
     "one expert too many": ("route", "route.hip", ">= routing.chosen", "> routing.chosen", WRONG),
+    "half a block's largest input": (
+        "activations",
+        "round_activations.hip",
+        "reduce_lanes<LANES>(largest",
+        "reduce_lanes<LANES / 2>(largest",
+        WRONG,
+    ),
     "a lane's own range": (
         "state",
         "rounded_scan.hip",

@@ -77,7 +77,7 @@ def obstacles_to_running(model: Architecture) -> Iterator[str]:
     theirs = gguf_architecture(model)
     if model.depth > _MOST_LAYERS:
         yield f"more than {_MOST_LAYERS} layers"
-    if model.blocks(Experts) and model.blocks(Mlp) and not theirs.shared_expert:
+    if model.blocks(Experts) and not theirs.shared_expert:
         yield "a shared expert in a model that lacks Mamba layers"
     for block in model.blocks(Block):
         match block:

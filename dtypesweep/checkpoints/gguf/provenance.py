@@ -53,9 +53,7 @@ def _warn_of_failures_in_llama_cpp(file: GgufModel, tokenizer: Tokenizer | None)
         warn(f"{file.path} has {obstacle}, so not every build of llama.cpp computes its row")
     for key in gguf_architecture(model).epsilon_keys:
         if key not in keys:
-            warn(
-                f"{file.path} lacks {key}, so not every build of llama.cpp loads it: write it again"
-            )
+            warn(f"{file.path} lacks {key}, so not every build of llama.cpp loads it")
     adds_bos = file.metadata.get("tokenizer.ggml.add_bos_token")
     if tokenizer and adds_bos is not None and adds_bos != bool(tokenizer.prefix):
         warn(
