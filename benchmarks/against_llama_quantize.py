@@ -18,6 +18,8 @@ from pathlib import Path
 WINDOW = 128
 # Build 8646 gives larger batches to MKL in float32, which would hide its rounding of activations.
 BATCH = 16
+# A short run can lose its last lines as it exits.
+ATTEMPTS = 20
 
 
 def run(*command: object) -> str:
@@ -52,8 +54,11 @@ def compare(options: argparse.Namespace, folder: Path) -> None:
     )
 
     def kl(path: Path) -> float:
-        output = llama("perplexity", "-m", path, *scored, "--kl-divergence")
-        return float(re.findall(r"Mean +KLD: +(\S+)", output)[0])
+        for _ in range(ATTEMPTS):
+            output = llama("perplexity", "-m", path, *scored, "--kl-divergence")
+            if found := re.search(r"Mean +KLD: +(\S+)", output):
+                return float(found[1])
+        sys.exit(f"llama-perplexity gave no KL for {path.name}")
 
     master, importance = folder / "float32.gguf", folder / "imatrix.gguf"
     ours(master, "--dtype", "float32")

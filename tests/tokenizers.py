@@ -170,6 +170,17 @@ LAYOUTS = {
         configured(pad_token="<|user|>", additional_special_tokens=["<|end|>"]),
         added={"<|user|>": 500, "<|end|>": 501},
     ),
+    "new tokens in the order of their roles": Layout(
+        configured(pad_token="<|user|>", unk_token="<|end|>"),
+        added={"<|end|>": 500, "<|user|>": 501},
+    ),
+    "a class that adds no BOS": Layout(
+        configured(tokenizer_class="GPTNeoXTokenizer", pad_token=END),
+        post_processor=framed((END, 0), None),
+    ),
+    "a list of ends with an ordinary token": Layout(
+        configured(), config={"eos_token_id": [0, 13]}, ends=(0, 13)
+    ),
     "a BOS that no config names": Layout(
         configured(added_tokens_decoder=DECLARED),
         post_processor=framed(("<|user|>", 500), None),

@@ -4,7 +4,7 @@ Weights that the config calls for and the files lack are an error. Weights beyon
 warning, because published configs hold stale sizes.
 """
 
-from dtypesweep.checkpoints.config import Config, as_written, true_or_false
+from dtypesweep.checkpoints.config import Config, as_written
 from dtypesweep.errors import InputError
 from dtypesweep.spec.architecture import Architecture
 from dtypesweep.spec.blocks import Experts
@@ -49,7 +49,7 @@ def _require_biases(model: Architecture, config: Config) -> None:
     for setting, kinds in config.model_type.biases.items():
         stated = as_written(config.stated(setting))
         # Every library gives the convolution a bias, and nothing else, unless it is told otherwise.
-        is_wanted = config.value(setting, true_or_false, setting == "conv_bias")
+        is_wanted = all(config.stated(setting).values()) if stated else setting == "conv_bias"
         weights = (
             name for name in model.tensors if name.endswith(".weight") and kind_of(name) in kinds
         )

@@ -202,6 +202,13 @@ class Config:
         self.refuse_other_values({"rope_type": tuple(_ROPE_KEYS)})
         kind = self.value("rope_type", str, "default")
         computed = {"rope_theta", "partial_rotary_factor", *_KEYS["rope_type"], *_ROPE_KEYS[kind]}
+        computed.add("original_max_position_embeddings")
+        if self._entries.get("rope_scaling") and [*self.stated("rope_theta")] == [
+            "rope_parameters.rope_theta"
+        ]:
+            raise self.error(
+                "transformers ignores rope_parameters beside rope_scaling: merge the two"
+            )
         for key, value in self._entries.items():
             outer, _, inner = key.partition(".")
             if outer in _ROTARY and inner and inner not in computed:

@@ -12,13 +12,18 @@ from dtypesweep.errors import InputError
 from dtypesweep.files import reading
 from dtypesweep.spec.tensors import Shapes
 
+_OFFLINE = "HF_HUB_OFFLINE is set"
+
 
 class Repository(ABC):
     @abstractmethod
     def find(self, name: str) -> Path | None: ...
 
-    def companion(self, name: str) -> Path | None:
-        """Finds a file that may be absent. It is an error if its absence cannot be known."""
+    def companion(self, name: str, is_rare: bool = False) -> Path | None:
+        """Finds a file that may be absent. It is an error if its absence cannot be known.
+
+        Other programs never ask for a rare file, so offline it is taken to be absent.
+        """
         return self.find(name)
 
     @abstractmethod
@@ -97,7 +102,7 @@ class Hub(Repository):
                 self._remember_absence(name)
             elif not cached:
                 offline = constants.HF_HUB_OFFLINE
-                self._outage = "HF_HUB_OFFLINE is set" if offline else _gist(error.__cause__)
+                self._outage = _OFFLINE if offline else _gist(error.__cause__)
             return None
         except errors.EntryNotFoundError:
             self._absent.add(name)
@@ -132,9 +137,9 @@ class Hub(Repository):
         except errors.CachedRepoTreeNotFoundError:
             return False
 
-    def companion(self, name: str) -> Path | None:
-        path = self.find(name)
-        if path or name in self._absent or self._is_unlisted(name):
+    def companion(self, name: str, is_rare: bool = False) -> Path | None:
+        path, is_offline = self.find(name), self._outage == _OFFLINE
+        if path or name in self._absent or (is_rare and is_offline) or self._is_unlisted(name):
             return path
         cure = f", or if it has none, name the folder {self._snapshot}" if self._snapshot else ""
         raise self._failure(

@@ -9,6 +9,7 @@ from typing import Any
 from dtypesweep.checkpoints.checkpoint import Checkpoint
 from dtypesweep.checkpoints.repository import Repository
 from dtypesweep.checkpoints.tokenizer import Tokenizer
+from dtypesweep.checkpoints.tokenizer_classes import stages_of_class
 from dtypesweep.checkpoints.tokenizer_source import HOW_TO_CONVERT, OTHER_KINDS, find_tokenizer
 from dtypesweep.errors import InputError, warn
 from dtypesweep.files import Json, decoded, read_bytes, read_json_object
@@ -16,6 +17,8 @@ from dtypesweep.spec.master import Master
 
 _LARGEST_BYTES = 256 << 20
 _TEMPLATE_FOLDER = "additional_chat_templates"
+# In the order in which transformers numbers those that are new.
+_ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
 # The tokens that transformers' classes assume, where no file names them.
 _USUAL_TOKENS = {"bos_token": ("<s>", "<|endoftext|>"), "eos_token": ("</s>", "<|endoftext|>")}
@@ -72,14 +75,17 @@ def _content(token: object) -> str | None:
 
 def _named_tokens(config: Json) -> dict[str, str]:
     extra = config.get("extra_special_tokens")
-    roles = {key: token for key, token in config.items() if key.endswith("_token")}
+    roles = dict.fromkeys(_ROLES) | {
+        key: token for key, token in config.items() if key.endswith("_token")
+    }
     roles |= extra if isinstance(extra, dict) else {}
     return {role: content for role, token in roles.items() if (content := _content(token))}
 
 
 def _special_tokens(config: Json) -> list[str]:
-    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens")
-    listed = filter(None, map(_content, extra if isinstance(extra, list) else []))
+    lists = (config.get(f"{key}_special_tokens") for key in ("extra", "additional"))
+    extra = next((tokens for tokens in lists if tokens and isinstance(tokens, list)), [])
+    listed = filter(None, map(_content, extra))
     return [*_named_tokens(config).values(), *listed]
 
 
@@ -119,13 +125,17 @@ def _all_added_tokens(
     return sorted(added.values(), key=lambda entry: entry["id"])
 
 
-def _config_and_declared_tokens(files: _Companions) -> tuple[Json, dict[int, Json]]:
+def _config_and_declared_tokens(
+    files: _Companions, definition: Json
+) -> tuple[Json, dict[int, Json]]:
     config = files.json("tokenizer_config.json")
     if "added_tokens_decoder" in config:
         return config, {int(k): flags for k, flags in config["added_tokens_decoder"].items()}
-    config |= files.json("special_tokens_map.json")
+    own_list = {key: config[key] for key in ["additional_special_tokens"] if config.get(key)}
+    config |= files.json("special_tokens_map.json") | own_list
     special = _special_tokens(config)
-    numbers = files.json("added_tokens.json")
+    known = {entry["content"] for entry in definition.get("added_tokens") or []}
+    numbers = {k: n for k, n in files.json("added_tokens.json").items() if k not in known}
     return config, {
         n: {"content": token, "special": token in special} for token, n in numbers.items()
     }
@@ -140,7 +150,9 @@ def _chat_templates(files: _Companions, config: Json) -> dict[str, str]:
     if templates := {name: text for name, path in paths.items() if (text := files.text(path))}:
         return templates
     stated = config.get("chat_template")
-    if not stated and (of_processor := files.repository.find("chat_template.json")):
+    if not stated and (
+        of_processor := files.repository.companion("chat_template.json", is_rare=True)
+    ):
         files.read.append(of_processor)
         stated = read_json_object(of_processor).get("chat_template")
     if isinstance(stated, list):
@@ -163,16 +175,17 @@ def _ends(
 ) -> Iterator[int]:
     stated = ([] if own is None else [own]) + _token_ids(generation, "eos_token_id", rows)
     yield from stated
-    # Beside another end token, an ordinary one in config.json is only its class's stale default.
-    yield from (n for n in _token_ids(model, "eos_token_id", rows) if n in added or not stated)
+    # Beside another end token, one ordinary token in config.json is only its class's stale default.
+    is_meant = not stated or isinstance(model.get("eos_token_id"), list)
+    yield from (n for n in _token_ids(model, "eos_token_id", rows) if n in added or is_meant)
 
 
 def _sampling(generation: Json) -> dict[str, float]:
     stated = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
-    for key, value in stated.items():
-        if type(value) not in (int, float) or not abs(value) < 2**31:
-            raise ValueError(f"generation_config.json's {key} is {str(value)[:60]}")
-    return stated
+    usable = {k: v for k, v in stated.items() if type(v) in (int, float) and abs(v) < 2**31}
+    for key in stated.keys() - usable.keys():
+        warn(f"generation_config.json's {key} is {str(stated[key])[:60]}, and is left out")
+    return usable
 
 
 def _compiled(
@@ -211,10 +224,11 @@ def _prefix(encode: Callable[[str, bool], list[int]], config: Json, path: Path) 
 
 def _read(path: Path, files: _Companions, master: Master) -> Tokenizer:
     rows, definition = master.architecture.vocabulary, _read_definition(path)
-    config, declared = _config_and_declared_tokens(files)
+    config, declared = _config_and_declared_tokens(files, definition)
     definition["added_tokens"] = _all_added_tokens(
         definition, declared, _special_tokens(config), rows
     )
+    definition |= stages_of_class(config, definition)
     encode, ids = _compiled(definition, path)
     for entry in definition["added_tokens"]:
         entry["id"] = ids[entry["content"]]
@@ -235,8 +249,9 @@ def _read(path: Path, files: _Companions, master: Master) -> Tokenizer:
     own_end = ids.get(named.get("eos_token", ""))
     ends = [*dict.fromkeys(_ends(own_end, generation, model_config, added, rows))]
     for role, usual in _USUAL_TOKENS.items():
-        if token := next((token for token in usual if ids.get(token) in added), None):
-            named.setdefault(role, token)
+        token = next((token for token in usual if ids.get(token) in added), None)
+        if token and role not in config:
+            named[role] = token
     if not ends and named.get("eos_token") in ids:
         ends = [ids[named["eos_token"]]]
     starts = [

@@ -1,18 +1,25 @@
 """Texts and chats in JSON or JSON Lines, as data sets hold them."""
 
 import json
+import re
 from dataclasses import dataclass
 
 from dtypesweep.errors import InputError, warn
 from dtypesweep.files import Json
 
-_JSON_LINES = ".jsonl", ".ndjson"
+_JSON_ENDINGS = ".json", ".jsonl", ".ndjson"
+_STRING = r'"(\\.|[^"\\\n])*"\s*'
+# An object's first key, or the first of a list of strings. Prose starts with neither.
+_JSON_START = re.compile(rf"\s*((\[\s*)*\{{\s*{_STRING}:|\[\s*{_STRING}(,|\]\s*$))")
+_NOT_SPACE = re.compile(r"\S")
 _CHAT_FIELDS = "messages", "conversations", "conversation"
 _SHAREGPT_ROLES = {
     "human": "user",
     "gpt": "assistant",
     "chatgpt": "assistant",
     "model": "assistant",
+    "function_call": "assistant",
+    "observation": "tool",
 }
 
 
@@ -26,65 +33,73 @@ class Chat:
 
 def _message(turn: object) -> Json | None:
     match turn:
-        case {"role": str(role), **others}:
+        case {"role": str(role), **others} if "content" in others or "tool_calls" in others:
             return {"role": role} | {str(key): value for key, value in others.items()}
         case {"from": str(speaker), "value": str(content)}:
             return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": content}
     return None
 
 
-def _chat(turns: object, place: str, tools: object = None) -> Chat | None:
-    if not isinstance(turns, list) or not turns:
+def _messages(turns: object) -> list[Json] | None:
+    messages = [*map(_message, turns)] if isinstance(turns, list) else []
+    return [*filter(None, messages)] if messages and all(messages) else None
+
+
+def _chat(record: Json, place: str) -> Chat | None:
+    """ShareGPT keeps the system's prompt beside the turns, and the tools as a string of JSON."""
+    if not (messages := next(filter(None, (_messages(record.get(k)) for k in _CHAT_FIELDS)), None)):
         return None
-    messages = [message for turn in turns if (message := _message(turn))]
-    if len(messages) < len(turns):
-        return None
+    if (system := record.get("system")) and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+    tools = record.get("tools")
+    tools = (
+        next(iter(_values(tools, f"{place}, in `tools`").values()), None)
+        if tools and isinstance(tools, str)
+        else tools
+    )
     return Chat(place=place, messages=messages, tools=tools if isinstance(tools, list) else None)
 
 
 def _passage(record: object, place: str) -> str | Chat | None:
     match record:
-        case str(text) | {"text": str(text)}:
+        case str():
+            return record
+        case {"text": str(text)} if text:
             return text
         case dict():
-            chats = (_chat(record.get(key), place, record.get("tools")) for key in _CHAT_FIELDS)
-            return next(filter(None, chats), None)
-    return _chat(record, place)
+            return _chat(record, place) or ("" if record.get("text") == "" else None)
+    return _chat({"messages": record}, place)
 
 
-def _parsed(text: str, place: str) -> object:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{place} is not usable JSON: {error}") from error
+def _values(content: str, name: str) -> dict[str, object]:
+    """Gives each JSON value of a stream of them, by the line on which it starts."""
+    values, decoder, end, line = {}, json.JSONDecoder(), 0, 1
+    while start := _NOT_SPACE.search(content, end):
+        line += content.count("\n", end, start.start())
+        try:
+            value, end = decoder.raw_decode(content, start.start())
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{name}, line {line}, is not usable JSON: {error}") from error
+        if f"line {line}" in values:
+            raise InputError(f"{name}, line {line}, is not usable JSON: it holds two values")
+        values[f"line {line}"] = value
+        line += content.count("\n", start.start(), end)
+    return values
 
 
-def _structure(text: str) -> list[object] | Json | None:
-    """Gives None for prose, even if it is a number or starts with a bracket."""
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, list | dict) else None
-
-
-def _records(content: str, name: str) -> dict[str, object] | None:
-    """Gives each record by its place, or None if the content is not JSON."""
-    if (whole := _structure(content)) is not None:
-        is_one = isinstance(whole, dict) or _chat(whole, name)
-        return {f"record {n}": each for n, each in enumerate([whole] if is_one else whole, 1)}
-    # Not splitlines, which also breaks at characters that JSON may hold within a string.
-    lines = {f"line {n}": line for n, line in enumerate(content.split("\n"), 1) if line.strip()}
-    first = _structure(next(iter(lines.values()), ""))
-    if name.lower().endswith(_JSON_LINES) or isinstance(first, dict) or _chat(first, name):
-        return {place: _parsed(line, f"{name}, {place},") for place, line in lines.items()}
-    return {"record 1": _parsed(content, name)} if name.lower().endswith(".json") else None
+def _records(content: str, name: str) -> dict[str, object]:
+    """A file that is one list holds records, unless the list is one chat."""
+    match [*(values := _values(content, name)).values()]:
+        case [list(records)] if not _messages(records):
+            return {f"record {number}": record for number, record in enumerate(records, 1)}
+    return values
 
 
 def passages_of(content: str, name: str) -> list[str | Chat]:
     """A file that is JSON, by its name or its content, gives its records' texts and chats."""
-    if (records := _records(content, name)) is None:
+    if not (name.lower().endswith(_JSON_ENDINGS) or _JSON_START.match(content)):
         return [content]
+    records = _records(content, name)
     found = {place: _passage(record, f"{name}, {place}") for place, record in records.items()}
     without = [place for place, passage in found.items() if passage is None]
     if without and len(without) == len(found):

@@ -69,9 +69,13 @@ def _written(passage: str | Chat, tokenizer: Tokenizer) -> str:
 
 
 def _token_ids(text: Text, tokenizer: Tokenizer, max_tokens: int | None) -> Array:
-    joined = "\n\n".join(_written(passage, tokenizer) for passage in text.passages)
-    if max_tokens:
-        joined = joined[: (max_tokens + 64) * _CHARACTERS_PER_TOKEN]
+    limit = (max_tokens + 64) * _CHARACTERS_PER_TOKEN if max_tokens else sys.maxsize
+    written, length = [], 0
+    for passage in text.passages:
+        written.append(_written(passage, tokenizer))
+        if (length := length + len(written[-1])) > limit:
+            break
+    joined = "\n\n".join(written)[:limit]
     try:
         joined.encode()
     except UnicodeError as error:  # JSON can spell half of a surrogate pair

@@ -190,6 +190,8 @@ class _LanguageEvaluator(Evaluator):
         # Between a sample's small products, BLAS's idle threads spin on cores that decoding needs.
         only_samples = self._verify == "sample" and self._backend.identity.backend != "cpu"
         with (
+            # An overflow is reported as the row's failure.
+            np.errstate(all="ignore") if model.activations else nullcontext(),
             threadpool_limits(1, "blas") if only_samples else nullcontext(),
             closing(hidden_passes(network, self._schedule, self._tokens)) as passes,
         ):
@@ -205,7 +207,7 @@ class _LanguageEvaluator(Evaluator):
         formats = {name: [rounding] for name, rounding in model.activations.items()}
         surveyed = survey_inputs(
             self._backend, model.with_activations({}), self._tokens[broken[:1]], formats
-        )
+        ).inputs
         faults = (
             inputs.fault(model.activations[name])
             for name, inputs in surveyed.items()

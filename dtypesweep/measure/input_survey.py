@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from dtypesweep.arrays import Array
 from dtypesweep.backends.base import Backend
-from dtypesweep.backends.operators import Matrix, OperatorProxy, Operators, Tensor
+from dtypesweep.backends.operators import Attend, Matrix, OperatorProxy, Operators, Tensor
 from dtypesweep.formats.activations import ActivationFormat, round_activations
 from dtypesweep.models.language import LanguageModel, Piece, Schedule, Watcher, hidden_passes
 from dtypesweep.models.mounted import MountedWeights
@@ -17,8 +17,9 @@ from dtypesweep.parallel import row_blocks, thread_map
 
 # Other text may have inputs this many times larger.
 HEADROOM = 2
+LARGEST_FLOAT16 = 65504
 # Below this, not even a sum of 32 inputs nears the largest float16.
-_SAFE_INPUT = 65504 / 32 / HEADROOM
+_SAFE_INPUT = LARGEST_FLOAT16 / 32 / HEADROOM
 # Errors are summed over about this many tokens, and overflows are sought in all.
 _ERROR_TOKENS = 2048
 # 32 inputs in 8 bits lose at most 5e-4 of their squares. More means that their scale underflowed.
@@ -83,19 +84,32 @@ class SurveyedInputs:
         )
 
 
+@dataclass(frozen=True)
+class Survey:
+    inputs: dict[str, SurveyedInputs]
+    # For each layer with attention, the largest of its keys and values.
+    cached: dict[int, float] = field(default_factory=dict)
+
+
 class _Surveyor(Watcher, OperatorProxy):
-    def __init__(self, weights: MountedWeights, surveyed: dict[str, SurveyedInputs]) -> None:
+    def __init__(self, weights: MountedWeights, survey: Survey) -> None:
         Watcher.__init__(self, weights.backend)
         OperatorProxy.__init__(self, weights.backend)
-        self._weights, self._surveyed = weights, surveyed
+        self._weights, self._survey, self._layer = weights, survey, 0
 
     @contextmanager
     def layer(self, index: int, piece: Piece, x: Tensor) -> Iterator[Operators]:
+        self._layer = index
         yield self.operators
 
+    def attention(self, attend: Attend[Tensor], out: Tensor) -> None:
+        peaks = (float(np.abs(self._backend.read(new)).max()) for new in (attend.k, attend.v))
+        self._survey.cached[self._layer] = max(self._survey.cached.get(self._layer, 0), *peaks)
+        self._backend.attention(attend, out)
+
     def add(self, name: str, x: Tensor) -> None:
-        if name in self._surveyed:
-            self._surveyed[name].add(self._backend.read(x))
+        if name in self._survey.inputs:
+            self._survey.inputs[name].add(self._backend.read(x))
 
     def linear(
         self,
@@ -114,17 +128,17 @@ def survey_inputs(
     model: StoredModel,
     tokens: Array,
     formats: Mapping[str, Collection[ActivationFormat]],
-) -> dict[str, SurveyedInputs]:
+) -> Survey:
     """`formats` has the formats to try for each matrix. One with no inputs comes back as zeros."""
     master, weights = model.master, MountedWeights(backend, model)
     surveyed = {
         name: SurveyedInputs(name, master.tensors[name].shape[1], each)
         for name, each in formats.items()
     }
-    surveyor = _Surveyor(weights, surveyed)
+    surveyor = _Surveyor(weights, survey := Survey(surveyed))
     schedule = Schedule.of(backend, master.architecture, len(tokens), tokens.shape[1], None)
     with closing(hidden_passes(LanguageModel(weights, surveyor), schedule, tokens)) as passes:
         for one_pass, hidden in passes:
             for piece in one_pass.pieces:
                 surveyor.add(master.head, hidden[one_pass.rows(piece), :])
-    return surveyed
+    return survey

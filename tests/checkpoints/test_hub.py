@@ -131,6 +131,12 @@ def test_a_companion_that_the_hub_fails_to_give_is_an_error(hub):
         assert (run.code, "cannot fetch tokenizer_config.json" in run.err) == (2, True), run.err
 
 
+def test_an_older_file_of_templates_is_not_taken_for_absent(hub):
+    hub.failing = "chat_template.json"
+    run = hub.run("--model", "lab/model", *QUICK)
+    assert (run.code, "cannot fetch chat_template.json" in run.err) == (2, True), run.err
+
+
 def test_further_chat_templates_are_fetched(hub, tmp_path):
     hub.extra_files = {"additional_chat_templates/rag.jinja": b"Sources"}
     run = hub.quantize(

@@ -8,7 +8,15 @@ from dtypesweep import DtypesweepWarning, InputError, quantize, sweep
 from dtypesweep.backends.cpu import CpuBackend
 from dtypesweep.checkpoints.gguf.activations import INPUT_FORMATS
 from dtypesweep.formats.activations import BFLOAT16, Q8_0, Q8_1, round_activations
-from tests.helpers import MAMBA, MAMBA2_256, QUICK, SCALED_MATRIX, TEXT, with_scaled_inputs
+from tests.helpers import (
+    MAMBA,
+    MAMBA2_256,
+    QUICK,
+    SCALED_MATRIX,
+    TEXT,
+    edit_tensors,
+    with_scaled_inputs,
+)
 from tests.hybrids import save_hybrid
 
 pytestmark = [
@@ -91,8 +99,7 @@ def test_the_option_is_shown_recommended_and_refused_where_it_cannot_apply(cli):
 
 def test_a_row_that_overflows_names_the_matrix(backend, tmp_path):
     options = SCORED | {"model": with_scaled_inputs(tmp_path / "m", 2e4), "backend": backend}
-    with np.errstate(all="ignore"):
-        summed, plain = sweep("q5_1,q5_0", activations="llama.cpp", **options).results
+    summed, plain = sweep("q5_1,q5_0", activations="llama.cpp", **options).results
     assert (summed.status, plain.status) == ("fail", "pass")
     assert f"inputs of {SCALED_MATRIX}" in summed.message
 
@@ -144,3 +151,13 @@ def test_a_matrix_with_an_outlier_gets_a_type_that_bears_it(tmp_path):
         True,
     ]
     assert aware.results[0].kl < blind_in_llama_cpp.kl / 2
+
+
+def test_values_that_overflow_the_cache_are_refused(tmp_path):
+    def rescale(tensors):
+        tensors["model.layers.1.self_attn.v_proj.weight"] *= 1e5
+        tensors["model.layers.1.self_attn.o_proj.weight"] /= 1e5
+
+    edit_tensors(save_hybrid("llama", tmp_path), rescale)
+    with pytest.raises(InputError, match=r"values of layer 1.* overflow"):
+        quantize(tmp_path, tmp_path / "m.gguf", dtype="float32", **SCORED)

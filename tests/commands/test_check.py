@@ -117,9 +117,9 @@ def test_faults_are_seen_and_located(cli, monkeypatch, tmp_path, damage, words):
     *lines, summary = run.out.splitlines()
     assert run.code == 1
     assert all(line.startswith("FAIL ") and words in line for line in lines)
-    assert summary.startswith("0 passed, 4 failed")
+    assert summary.startswith("0 passed, 6 failed")
     suite = ElementTree.parse(tmp_path / "junit.xml").getroot()
-    assert (suite.get("failures"), len(suite.findall("testcase/failure"))) == ("4", 4)
+    assert (suite.get("failures"), len(suite.findall("testcase/failure"))) == ("6", 6)
 
 
 def test_a_failure_while_cleaning_up_does_not_hide_the_first(cli, monkeypatch):
@@ -131,7 +131,7 @@ def test_a_failure_while_cleaning_up_does_not_hide_the_first(cli, monkeypatch):
 
     monkeypatch.setattr(CpuBackend, "rotary", faulting)
     rows = cli(*ROTARY, "--format", "json").json["results"]
-    assert [row["message"] for row in rows] == ["the launch failed"] * 4
+    assert [row["message"] for row in rows] == ["the launch failed"] * 6
 
 
 def test_a_dump_replays_and_is_never_overwritten(cli, monkeypatch, tmp_path):
@@ -141,7 +141,7 @@ def test_a_dump_replays_and_is_never_overwritten(cli, monkeypatch, tmp_path):
         failed = cli(*ROTARY, "--dump", tmp_path)
         assert sorted(cli(*replay).out.splitlines()) == sorted(failed.out.splitlines())
         cli(*ROTARY, "--dump", tmp_path)
-    assert "8 passed, 0 failed" in cli(*replay).out
+    assert "12 passed, 0 failed" in cli(*replay).out
     folder = next(tmp_path.iterdir())
     assert "out: actual" in np.load(folder / "outputs.npz")
 

@@ -72,11 +72,18 @@ def test_a_difference_is_named(altered, field, change):
     assert field.removesuffix("s") in line
 
 
-@pytest.mark.parametrize("field", ["kl", "perplexity", "format_error"])
+@pytest.mark.parametrize("field", ["kl", "perplexity", "format_error", "top1", "activations"])
 @pytest.mark.parametrize("value", [5, None])
 def test_a_figure_that_alone_has_changed_is_a_regression(altered, field, value):
     run = altered(lambda report: report["results"][14].update({field: value}), STORY)
     assert (run.code, f"DIFFERS ({field}" in run.out) == (1, True)
+
+
+def test_the_masters_perplexity_is_compared(altered):
+    assert (
+        "DIFFERS (master_perplexity"
+        in altered(lambda report: report.update(master_perplexity=5), STORY).out
+    )
 
 
 def test_with_rounded_activations_only_the_loss_must_agree(cli, altered, tmp_path):

@@ -67,7 +67,7 @@ def test_plain_types_are_the_packages_bytes_and_a_search_beats_them(name):
 @pytest.mark.llama_cpp
 @pytest.mark.parametrize("name", NAMES)
 def test_against_the_encoder_of_llama_quantize(name):
-    quantize = ctypes.CDLL(LLAMA_CPP / "lib" / "libggml-base.so").ggml_quantize_chunk
+    quantize = ctypes.CDLL(LLAMA_CPP["8646"].parent / "lib" / "libggml-base.so").ggml_quantize_chunk
     quantize.argtypes = ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3, ctypes.c_void_p
     kind = gguf.GGMLQuantizationType[name.upper()]
     for weights in matrices():

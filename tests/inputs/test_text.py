@@ -113,6 +113,8 @@ def test_unusable_json_lines(cli, tmp_path, content, cause):
         ("t.json", lambda texts: "\n".join(json.dumps({"text": text}) for text in texts)),
         ("t.json", lambda texts: json.dumps([{"text": text} for text in texts], indent=2)),
         ("t", json.dumps),
+        ("t", lambda texts: "\n".join(json.dumps({"text": text}, indent=2) for text in texts)),
+        ("t", lambda texts: json.dumps([{"role": "prompter", "text": text} for text in texts])),
     ],
 )
 def test_records_are_known_by_their_content(tmp_path, name, saved):

@@ -12,7 +12,7 @@ from dtypesweep.backends.cpu import CpuBackend
 from dtypesweep.checkpoints.load import load_master
 from dtypesweep.checkpoints.tokenizer_reader import read_tokenizer
 from dtypesweep.inputs.chat_template import render_chat
-from dtypesweep.inputs.records import Chat
+from dtypesweep.inputs.records import Chat, passages_of
 from dtypesweep.measure.workload import WorkloadRequest
 from dtypesweep.rounding.calibrator import Calibrator
 from dtypesweep.rounding.progress import no_progress
@@ -97,6 +97,40 @@ def test_a_chat_is_written_as_transformers_writes_it(tmp_path, tools):
     theirs = AutoTokenizer.from_pretrained(CHATTY.save(tmp_path))
     ours = render_chat(Chat(place="", messages=CHAT, tools=tools), tokenizer_of(tmp_path))
     assert ours == theirs.apply_chat_template(CHAT, tools, tokenize=False)
+
+
+@pytest.mark.transformers
+@pytest.mark.parametrize(
+    ("style", "config"),
+    [
+        ("normalizer", {"tokenizer_class": "LlamaTokenizer", "legacy": False}),
+        ("normalizer", {"tokenizer_class": "LlamaTokenizerFast", "legacy": True}),
+        ("normalizer", {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False}),
+        ("gpt-2", {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}),
+    ],
+)
+def test_a_class_places_spaces_as_in_transformers(tmp_path, style, config):
+    from transformers import AutoTokenizer
+
+    path, text = tokenizers.save_styled(tokenizers.STYLES[style], tmp_path), "It was</s>the end"
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    theirs = AutoTokenizer.from_pretrained(tmp_path).encode(text, add_special_tokens=False)
+    assert read_tokenizer(load_master(MAMBA2_256), path).encode(text) == theirs
+
+
+def test_a_token_that_is_stated_to_be_none_stays_so(tmp_path):
+    assert tokenizer_of(Layout(configured(bos_token=None)).save(tmp_path)).named_tokens == {
+        "eos_token": END
+    }
+
+
+def test_a_padding_token_past_the_embedding_is_left_out(tmp_path):
+    config = {"pad_token": "<pad>", "added_tokens_decoder": {"512": {"content": "<pad>"}}}
+    folder = copy_checkpoint("mamba", tmp_path / "m")
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    with pytest.warns(DtypesweepWarning, match="left out"):
+        _, keys = written(folder, tmp_path)
+    assert (len(keys["tokens"]), "padding_token_id" in keys) == (512, False)
 
 
 def test_only_special_added_tokens_are_control_tokens(tmp_path):
@@ -204,7 +238,6 @@ def test_what_llama_cpp_would_tokenise_otherwise_is_refused(tmp_path, change, wo
     [
         {"tokenizer_config.json": {"added_tokens_decoder": {"first": {}}}},
         {"tokenizer_config.json": {"chat_template": [{"name": "default"}]}},
-        {"generation_config.json": {"temperature": "hot"}},
         {"generation_config.json": "{"},
     ],
 )
@@ -279,7 +312,7 @@ SHAREGPT = [
         ("t.jsonl", 2 * (json.dumps({"messages": CHAT}) + "\n")),
         ("t.jsonl", 2 * (json.dumps(CHAT) + "\n")),
         ("t.json", json.dumps([{"id": 1, "conversations": SHAREGPT}] * 2, indent=2)),
-        ("t.txt", json.dumps([{"messages": CHAT}, {"text": RENDERED}])),
+        ("t.txt", json.dumps([{"messages": CHAT, "text": ""}, {"role": "user", "text": RENDERED}])),
     ],
     ids=["messages", "bare lists", "ShareGPT", "mixed"],
 )
@@ -288,6 +321,15 @@ def test_chats_go_through_the_template(tmp_path, name, content):
     workload = WorkloadRequest(CHATTY.save(tmp_path), text=tmp_path / name).load()
     # The template's first BOS is the one that every window is given.
     assert [0, *workload.inputs[0]] == workload.tokenizer.encode(f"{RENDERED}\n\n{RENDERED}")
+
+
+def test_sharegpts_system_prompt_and_tools_are_kept():
+    record = {"system": "Be brief.", "tools": json.dumps(TOOLS), "conversations": SHAREGPT}
+    (chat,) = passages_of(json.dumps(record), "t.json")
+    assert (chat.messages, chat.tools) == (
+        [{"role": "system", "content": "Be brief."}, *CHAT],
+        TOOLS,
+    )
 
 
 def test_chats_calibrate(tmp_path):

@@ -10,7 +10,7 @@ import numpy as np
 
 from tests.helpers import LLAMA_CPP, TEXT
 
-_ATTEMPTS = 5
+_ATTEMPTS = 50
 
 
 @dataclass(frozen=True)

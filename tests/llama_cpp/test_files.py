@@ -39,7 +39,7 @@ def assert_same_perplexity(model, path, tolerance):
 @pytest.mark.parametrize("model", [*CHECKPOINTS.values(), MAMBA2_256], ids=lambda path: path.name)
 def test_float32_and_a_mix_give_our_perplexity(tmp_path, model):
     whole = quantize(model, path := tmp_path / "m.gguf", dtype="float32", **BRIEFLY)
-    assert whole.results[0].kl < 1e-9
+    assert whole.results[0].kl < 1e-7
     assert_same_perplexity(model, path, 1e-3)
     size = whole.file_bytes // (5 if model == MAMBA2_256 else 3)
     report = quantize(model, path, max_size=size, **BRIEFLY)

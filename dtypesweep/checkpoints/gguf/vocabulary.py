@@ -120,7 +120,11 @@ def _end_ids(tokenizer: Tokenizer, types: list[TokenType]) -> dict[str, int]:
 def _special_ids(tokenizer: Tokenizer, types: list[TokenType]) -> dict[str, int]:
     ends = _end_ids(tokenizer, types)
     named = {key: tokenizer.named_tokens.get(role, "") for role, key in _OTHER_ROLES.items()}
-    others = {key: tokenizer.ids[token] for key, token in named.items() if token in tokenizer.ids}
+    others = {
+        key: tokenizer.ids[token]
+        for key, token in named.items()
+        if tokenizer.ids.get(token, len(types)) < len(types)
+    }
     return (
         {"bos_token_id": ends[_END_KEYS[0]] if tokenizer.bos is None else tokenizer.bos}
         | ends
@@ -130,8 +134,17 @@ def _special_ids(tokenizer: Tokenizer, types: list[TokenType]) -> dict[str, int]
 
 def _require_expressible(tokenizer: Tokenizer, size: int) -> None:
     path, definition = tokenizer.path, tokenizer.definition
-    if (largest := max(tokenizer.tokens)) >= size:
-        raise InputError(f"{path} has token id {largest}, past the model's vocabulary of {size}")
+    for token in (token for token, number in tokenizer.ids.items() if number >= size):
+        complaint = (
+            f"the tokenizer's {token[:60]!r} has id {tokenizer.ids[token]}, past the model's "
+            f"vocabulary of {size}"
+        )
+        # Trainers add a token for padding, which no text holds, and leave the embedding as it is.
+        if [role for role, named in tokenizer.named_tokens.items() if named == token] != [
+            "pad_token"
+        ]:
+            raise InputError(f"{complaint}: remove it, or resize the model's embedding")
+        warn(f"{complaint}, and is left out")
     for key in "end_of_word_suffix", "continuing_subword_prefix":
         if definition["model"].get(key):
             raise InputError(f"{path}: llama.cpp has no place for its {key}")
@@ -145,8 +158,10 @@ def _require_expressible(tokenizer: Tokenizer, size: int) -> None:
             warn(f"{path} composes accents (NFC) and llama.cpp does not, so give it composed text")
         elif _SPACE not in (step.get("prepend"), step.get("content")):
             raise InputError(f"{path}: llama.cpp has no place for its normalizer, {step['type']}")
+    is_spaced = any(step["type"] == "Prepend" for step in steps_of(definition.get("normalizer")))
+    flags = ["lstrip", "rstrip", "single_word"] + ["normalized"] * is_spaced
     for entry in definition["added_tokens"]:
-        if flag := next((k for k in ("lstrip", "rstrip", "single_word") if entry.get(k)), None):
+        if flag := next(filter(entry.get, flags), None):
             warn(
                 f"{path} has added tokens with {flag}, which llama.cpp ignores, so text beside "
                 "them may get other tokens"

@@ -13,7 +13,15 @@ TOLERANCE = 1e-4
 _CHECKSUM_BIAS = 1e-5
 # The share by which the same outputs' figures may differ, and the gaps too small to count.
 _SAME_FIGURE = 1e-2
-_FIGURES = {"kl": 1e-6, "format_error": TOLERANCE, "perplexity": 0.0}
+_FIGURES = {
+    "kl": 1e-6,
+    "format_error": TOLERANCE,
+    "perplexity": 0.0,
+    "master_perplexity": 0.0,
+    "top1": 0.05,
+    "kl_p99": 1e-5,
+    "kl_max": 1e-5,
+}
 # The same for losses, where two machines rightly round a few weights or activations apart.
 _SIMILAR_LOSS = 0.2
 _LOSSES = {"format_error": 0.0, "kl": 1e-6, "perplexity": 0.0}
@@ -34,7 +42,8 @@ def _rows(report: StoredReport) -> dict[str, Json]:
         raise report.error("has two rows for one dtype")
     if all(row["status"] == "error" for row in rows.values()):
         raise report.error("computed nothing")
-    return rows
+    master = {"master_perplexity": report.content.get("master_perplexity")}
+    return {dtype: {"activations": FLOAT32} | row | master for dtype, row in rows.items()}
 
 
 def _figures(row: Json) -> dict[str, float]:
@@ -46,8 +55,11 @@ def _figures(row: Json) -> dict[str, float]:
 
 
 def _share_apart(a: Json, b: Json, name: str, relative: float, absolute: float = 0.0) -> float:
-    """Gives how far apart two rows' figures are, as a share of what is allowed."""
-    if a.get(name) == b.get(name):
+    """Gives how far apart two rows' figures are, as a share of what is allowed.
+
+    An earlier release's report lacks some figures, and those are not compared.
+    """
+    if name not in a or name not in b or a[name] == b[name]:
         return 0.0
     first, second = usable_number(a.get(name)), usable_number(b.get(name))
     if first is None or second is None:
@@ -77,7 +89,7 @@ def _compare_rows(a: Json, b: Json, calibrated: bool) -> Comparison:
     calibrated &= a.get("scale") is not None and a.get("shape") == b.get("shape")
     if calibrated and a.get("weights_digest") != b.get("weights_digest"):
         return _compare_losses(row, a, b, "gptq gave other weights")
-    for name in "shape", "weights_digest":
+    for name in "shape", "weights_digest", "activations":
         if a.get(name) is None or a.get(name) != b.get(name):
             row.message = f"{name}: {a.get(name)} against {b.get(name)}"
             return row
@@ -89,7 +101,7 @@ def _compare_rows(a: Json, b: Json, calibrated: bool) -> Comparison:
         name: abs(first.get(name, math.nan) - second.get(name, math.nan)) / limit
         for name, limit in allowed.items()
     }
-    if a.get("activations", FLOAT32) != FLOAT32 and any(share > 1 for share in shares.values()):
+    if a["activations"] != FLOAT32 and any(share > 1 for share in shares.values()):
         return _compare_losses(row, a, b, "some activations were rounded apart")
     shares |= {
         name: _share_apart(a, b, name, _SAME_FIGURE, floor) for name, floor in _FIGURES.items()

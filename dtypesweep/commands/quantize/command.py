@@ -29,7 +29,7 @@ from dtypesweep.formats.registry import find_dtype
 from dtypesweep.inputs.text import with_prefix
 from dtypesweep.measure import metrics
 from dtypesweep.measure.evaluate import evaluator
-from dtypesweep.measure.input_survey import SurveyedInputs, survey_inputs
+from dtypesweep.measure.input_survey import LARGEST_FLOAT16, SurveyedInputs, survey_inputs
 from dtypesweep.measure.workload import Workload
 from dtypesweep.models.stored import Recipe, StoredModel, fallbacks_of
 from dtypesweep.rounding.calibrator import Calibrator
@@ -38,6 +38,7 @@ from dtypesweep.rounding.mix import Mixes, search_smallest
 from dtypesweep.rounding.progress import OnProgress
 from dtypesweep.rounding.sampling import sample_text
 from dtypesweep.rounding.spill import RoundedMatrices
+from dtypesweep.spec.blocks import Attention
 
 _SCORED_SAMPLE_TOKENS = 4096
 # The file stores −exp(A_log), whose rounding moves its KL a little from that of the mix in memory.
@@ -74,14 +75,19 @@ class _Quantizer:
 
     def _survey(self, tokens: Array) -> dict[str, SurveyedInputs]:
         """Also drops each candidate that cannot bear its matrix's inputs."""
-        if not (formats := formats_to_survey(self.job.candidates)):
+        master, formats = self.job.master, formats_to_survey(self.job.candidates)
+        if not (formats or master.architecture.blocks(Attention)):
             return {}
         self._on_progress("Surveying activations", 0, 1)
-        surveyed = survey_inputs(
-            self._backend, StoredModel.unrounded(self.job.master), tokens, formats
-        )
-        self.job = replace(self.job, candidates=bearing_inputs(self.job.candidates, surveyed))
-        return surveyed
+        survey = survey_inputs(self._backend, StoredModel.unrounded(master), tokens, formats)
+        for layer, largest in survey.cached.items():
+            if largest > LARGEST_FLOAT16:
+                raise InputError(
+                    f"{master.source}: the keys or values of layer {layer}, of up to "
+                    f"{largest:.3g}, overflow llama.cpp's float16 cache, in any dtype"
+                )
+        self.job = replace(self.job, candidates=bearing_inputs(self.job.candidates, survey.inputs))
+        return survey.inputs
 
     def _model(self, options: list[int]) -> StoredModel:
         chosen = zip(self.job.candidates.items(), options, strict=True)
