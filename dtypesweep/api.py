@@ -1,10 +1,8 @@
 """The public functions that run models: `build_model`, `mount`, `sweep` and `quantize`."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import replace
+from contextlib import AbstractContextManager, contextmanager
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from dtypesweep.arguments import check_callback, check_path
@@ -14,15 +12,21 @@ from dtypesweep.commands.quantize.records import Goal, QuantizeReport
 from dtypesweep.commands.sweep.budget import Budget, parse_size
 from dtypesweep.commands.sweep.command import check_budget, run_sweep
 from dtypesweep.commands.sweep.records import Report, Row
-from dtypesweep.commands.sweep.subjects import choose_activations, sweep_subjects
+from dtypesweep.commands.sweep.subjects import sweep_activations, sweep_subjects
 from dtypesweep.errors import BackendUnavailable, InputError
 from dtypesweep.formats.registry import select_dtypes
-from dtypesweep.inputs.calibration import Calibration
-from dtypesweep.measure.workload import Overrides, PathLike, WorkloadRequest
-from dtypesweep.models.blocks.smoke import run_smoke
-from dtypesweep.models.language import LanguageModel, Schedule, hidden_passes
+from dtypesweep.measure.request import (
+    Calibrating,
+    Overrides,
+    PathLike,
+    Rounding,
+    Scoring,
+    Source,
+    WorkloadRequest,
+)
+from dtypesweep.measure.workload import Workload
+from dtypesweep.measure.workloads import load_workload
 from dtypesweep.models.mounted import MountedWeights
-from dtypesweep.models.stored import StoredModel
 from dtypesweep.rounding.calibrator import Calibrator
 from dtypesweep.rounding.progress import OnProgress, no_progress
 
@@ -37,11 +41,11 @@ _ALL = _Unstated("all")
 class Model:
     """A model in a dtype, from `build_model`. Weights are encoded when it is mounted."""
 
-    def __init__(self, stored: StoredModel, dtype: str, calibration: Calibration) -> None:
-        self._stored, self._calibration = stored, calibration
-        self.dtype = dtype
-        self.weight_bytes = stored.weight_bytes
-        self.model_bytes = stored.model_bytes
+    def __init__(self, workload: Workload, dtype: str) -> None:
+        self._workload, self._stored = workload, workload.recipe.model(dtype)
+        self.dtype = workload.recipe.storage(dtype).dtype.name
+        self.weight_bytes = self._stored.weight_bytes
+        self.model_bytes = self._stored.model_bytes
 
 
 def build_model(
@@ -58,18 +62,21 @@ def build_model(
     tokenizer: PathLike | None = None,
 ) -> Model:
     """`model` is `smoke`, a preset, a path or a hub id."""
-    request = WorkloadRequest(model, seed, d_model, revision=revision, scale=scale, fit=fit)
-    workload = replace(
-        request, overrides=overrides, calibration=calibration, tokenizer=tokenizer
-    ).load()
-    recipe = workload.recipe
-    return Model(recipe.model(dtype), recipe.storage(dtype).dtype.name, workload.calibration)
+    request = WorkloadRequest(
+        source=Source(
+            model=model, revision=revision, tokenizer=tokenizer, seed=seed, d_model=d_model
+        ),
+        rounding=Rounding(scale=scale, fit=fit, overrides=overrides),
+        calibrating=Calibrating.for_fit(fit, calibration),
+    )
+    return Model(load_workload(request), dtype)
 
 
 class Mounted:
     """A model whose packed weights are on a backend, from `mount`."""
 
-    def __init__(self, weights: MountedWeights) -> None:
+    def __init__(self, workload: Workload, weights: MountedWeights) -> None:
+        self._workload = workload
         self._weights: MountedWeights | None = weights
         self._last_shape: tuple[int, ...] = ()
         self.backend = weights.backend.identity.backend
@@ -78,40 +85,11 @@ class Mounted:
         """Takes token ids [batch, tokens] to logits, or for smoke, [batch, tokens, width]."""
         if self._weights is None:
             raise InputError("the model is no longer mounted: call forward inside `with mount`")
-        x, architecture = as_array(x, "x"), self._weights.model.master.architecture
+        x = as_array(x, "x")
         if x.shape != self._last_shape:
             self._weights.backend.trim()  # or each new length would keep buffers of its own
             self._last_shape = x.shape
-        if architecture.family == "smoke":
-            if (
-                x.ndim != 3
-                or x.shape[2] != architecture.width
-                or not x.size
-                or x.dtype.kind not in "fiu"
-            ):
-                raise InputError(
-                    f"x must be numbers [batch, tokens, {architecture.width}], not {x.shape}"
-                )
-            return run_smoke(self._weights, x.astype(np.float32))
-        if x.ndim != 2 or not x.size or x.dtype.kind not in "iu":
-            raise InputError(f"x must be token ids [batch, tokens], not {x.dtype} {x.shape}")
-        if x.min() < 0 or x.max() >= architecture.vocabulary:
-            raise InputError(f"token ids must be from 0 to {architecture.vocabulary - 1}")
-        return _logits_of(LanguageModel(self._weights), x.astype(np.int32))
-
-
-def _logits_of(network: LanguageModel, tokens: Array) -> Array:
-    backend, architecture = network.backend, network.architecture
-    schedule = Schedule.of(backend, architecture, tokens.shape[0], tokens.shape[1], None)
-    logits = np.empty((tokens.size, architecture.vocabulary), np.float32)
-    with closing(hidden_passes(network, schedule, tokens)) as passes:
-        for one_pass, hidden in passes:
-            for _, rows in network.logit_blocks(one_pass):
-                with network.holding_head():
-                    block = backend.empty(rows.stop - rows.start, architecture.vocabulary)
-                    network.logits(backend, hidden[rows, :], block)
-                    logits[one_pass.tokens][rows] = backend.read(block)
-    return logits.reshape(*tokens.shape, -1)
+        return self._workload.forward(self._weights, x)
 
 
 def mount(
@@ -129,8 +107,8 @@ def _mounted(model: Model, backend_request: BackendRequest) -> Iterator[Mounted]
     if opened is None:
         raise BackendUnavailable(skipped[0].reason, skipped[0].cure)
     with opened:
-        stored = Calibrator(opened, model._stored.master, model._calibration).round(model._stored)
-        mounted = Mounted(MountedWeights(opened, stored).mount_all())
+        stored = Calibrator(opened, model._workload).round(model._stored)
+        mounted = Mounted(model._workload, MountedWeights(opened, stored).mount_all())
         try:
             yield mounted
         finally:
@@ -182,23 +160,16 @@ def sweep(
     budget = Budget(max_kl, max_ppl_increase, _bytes(max_size))
     check_callback("on_row", on_row)
     request = WorkloadRequest(
-        model=model,
-        seed=seed,
-        d_model=d_model,
-        seq_len=seq_len,
-        batch=batch,
-        text=text,
-        tokenizer=tokenizer,
-        revision=revision,
-        max_tokens=max_tokens,
-        scale=scale,
-        fit=fit,
-        overrides=overrides,
-        calibration=calibration,
+        source=Source(
+            model=model, revision=revision, tokenizer=tokenizer, seed=seed, d_model=d_model
+        ),
+        scoring=Scoring(text=text, seq_len=seq_len, batch=batch, max_tokens=max_tokens),
+        rounding=Rounding(scale=scale, fit=fit, overrides=overrides),
+        calibrating=Calibrating.for_fit(fit, calibration),
     )
     check_budget(budget, request, verify)
-    activations = choose_activations(activations, bool(paths))
-    workload = request.load()
+    activations = sweep_activations(activations, paths)
+    workload = load_workload(request)
     subjects = sweep_subjects(workload, chosen, paths, activations)
     return run_sweep(workload, subjects, activations, backend_request, verify, budget, on_row)
 
@@ -239,9 +210,11 @@ def quantize(
     backend_request = BackendRequest(backend, device, kernels, require_gpu, on_skip)
     check_callback("on_progress", on_progress)
     request = WorkloadRequest(
-        model, seed, None, seq_len, batch, text, tokenizer, revision, max_tokens,
-        fit=fit, overrides=overrides, calibration=calibration, for_quantize=True,
-    )  # fmt: skip
+        source=Source(model=model, revision=revision, tokenizer=tokenizer, seed=seed),
+        scoring=Scoring(text=text, seq_len=seq_len, batch=batch, max_tokens=max_tokens),
+        rounding=Rounding(fit=fit, overrides=overrides),
+        calibrating=Calibrating(text=calibration),
+    )
     check_budget(Budget(), request, verify)
     prepared = job.prepare(request, goal, save, activations)
     return command.quantize(prepared, backend_request, verify, on_progress or no_progress)

@@ -1,19 +1,33 @@
-"""Reading the user's files, and naming the things that are commonly mistaken for them."""
+"""Reading and writing the user's files, and naming what is commonly mistaken for them."""
 
 import io
 import json
 import os
-from collections.abc import Iterator
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from dtypesweep.errors import InputError
 
 Json = dict[str, Any]
 
 _LARGEST_JSON_BYTES = 64 << 20
+_EXPORT = "export its text as JSON Lines (.jsonl) with a `text` field"
+ZIP = b"PK\3\4"
+# How files of other kinds start.
 _IMPOSTORS = {
+    b"\x1f\x8b": "is compressed with gzip: unpack it first, as with gunzip",
+    b"\x28\xb5\x2f\xfd": "is compressed with zstd: unpack it first",
+    b"\xfd7zXZ\0": "is compressed with xz: unpack it first",
+    b"BZh91AY": "is compressed with bzip2: unpack it first",
+    ZIP: "is a zip archive or an office document: unpack it, or save its text as a .txt file",
+    b"%PDF-": "is a PDF: save its text as a .txt file",
+    b"PAR1": f"is a Parquet file: {_EXPORT}",
+    b"ARROW1\0": f"is an Arrow file: {_EXPORT}",
+    b"\xff\xff\xff\xff": f"is an Arrow file: {_EXPORT}",
     b"version https://git-lfs": "is a Git LFS pointer, not the file itself: run `git lfs pull`",
     b"GGUF": "is a GGUF file: name the weights that it was made from, and score it with --gguf",
 }
@@ -36,29 +50,27 @@ def same_file(first: Path | int, second: Path | int) -> bool:
     return os.path.realpath(first) == os.path.realpath(second)
 
 
-def _refuse_start(start: bytes, path: Path) -> None:
+def refuse_impostor(start: bytes, name: object, allowed: bytes | None = None) -> None:
     if not start:
-        raise InputError(f"{path} is empty")
+        raise InputError(f"{name} is empty")
     for magic, complaint in _IMPOSTORS.items():
-        if start.startswith(magic):
-            raise InputError(f"{path} {complaint}")
+        if magic != allowed and start.startswith(magic):
+            raise InputError(f"{name} {complaint}")
 
 
-def refuse_impostor(path: Path) -> bytes:
-    """Returns the file's first bytes."""
+def start_of_weights(path: Path) -> bytes:
+    """Gives the file's first bytes. PyTorch's files are zip archives."""
     with reading(path), path.open("rb") as file:
-        start = file.read(32)
-    _refuse_start(start, path)
+        refuse_impostor(start := file.read(32), path, allowed=ZIP)
     return start
 
 
-def read_bytes(path: Path, limit: int) -> bytes:
-    """Opens the file only once, since it may be a pipe."""
-    with reading(path), path.open("rb") as file:
-        content = file.read(limit + 1)
-    _refuse_start(content, path)
+def read_bytes(path: Path | str, limit: int, stream: IO[bytes] | None = None) -> bytes:
+    """Opens the file only once, since it may be a pipe. A `stream` is one that is open already."""
+    with reading(path), stream or open(path, "rb") as file:
+        refuse_impostor(content := file.read(limit + 1), path)
     if len(content) > limit:
-        raise InputError(f"{path} is larger than {limit >> 20} MiB")
+        raise InputError(f"{path} is past the limit of {limit >> 20} MiB")
     return content
 
 
@@ -86,3 +98,36 @@ def read_json_object(path: Path, cure: str = "") -> Json:
     if not isinstance(parsed, dict):
         raise InputError(f"{path} does not hold a JSON object")
     return parsed
+
+
+@contextmanager
+def drafting(path: Path) -> Iterator[tuple[Path, Callable[[], None]]]:
+    """Gives a path to write to, and a function that puts that file in place of `path`, whole."""
+    target = path.resolve()
+
+    def publish() -> None:
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".dtypesweep-") as scratch:
+        yield (draft := Path(scratch, f"draft{target.suffix}")), publish
+
+
+@contextmanager
+def reserved(size: int, folder: Path | None = None) -> Iterator[IO[bytes]]:
+    """Gives a temporary file whose room is taken now. Raises OSError where there is none."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file.fileno(), 0, size)
+        yield file
+
+
+def require_room(folder: Path, size: int) -> None:
+    try:
+        if (free := shutil.disk_usage(folder).free) < size:
+            raise InputError(f"no room for {size:,} bytes in {folder}, which has {free:,} free")
+        with reserved(size, folder):  # since a quota or a limit does not show in the free space
+            return
+    except OSError as error:
+        raise InputError(f"cannot write {size:,} bytes in {folder}: {error.strerror}") from error

@@ -8,6 +8,9 @@ from pathlib import Path
 
 from safetensors.numpy import load_file, save_file
 
+from dtypesweep.measure.request import WorkloadRequest
+from dtypesweep.measure.workloads import load_workload
+
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
 MAMBA = ROOT / "examples" / "mamba"
@@ -106,3 +109,7 @@ def copy_product(folder):
     for part in "dtypesweep", "kernels":
         shutil.copytree(ROOT / part, folder / part)
     return folder
+
+
+def workload_of(model, **options):
+    return load_workload(WorkloadRequest.of({"model": model, **options}))

@@ -8,12 +8,19 @@ from safetensors.numpy import save_file
 
 from dtypesweep.spec.architecture import Architecture, Branch, Sublayer
 from dtypesweep.spec.blocks import Attention, Experts, Mamba, Mamba2, Mlp, Routing
-from dtypesweep.spec.model_types import MODEL_TYPES
+from dtypesweep.spec.types import MODEL_TYPES
 from tests.helpers import MAMBA
 
 WIDTH = 64
-SCAN, ATTENTION = Mamba2(128, 16, heads=8, groups=2), Attention(4, 2, 16)
-STACKED, SQUARED, GATED = Mlp("stacked", 96), Mlp("squared_relu", 96), Mlp("gated", 96)
+SCAN, ATTENTION = (
+    Mamba2(inner=128, states=16, heads=8, groups=2),
+    Attention(heads=4, kv_heads=2, head_width=16),
+)
+STACKED, SQUARED, GATED = (
+    Mlp(form="stacked", hidden=96),
+    Mlp(form="squared_relu", hidden=96),
+    Mlp(form="gated", hidden=96),
+)
 SHARED_KEYS = {"num_attention_heads": 4, "mamba_n_groups": 2, "rope_theta": 300}
 GRANITE = {"model_type": "granitemoehybrid", "embedding_multiplier": 3, "logits_scaling": 0.8}
 GRANITE |= {"residual_multiplier": 0.6, "attention_multiplier": 0.4, "tie_word_embeddings": True}
@@ -29,7 +36,11 @@ def granite(feed_forward):
 
 
 def nemotron(feed_forward):
-    return [[{"mixer": Mamba2(96, 16, heads=6, groups=2)}], [feed_forward], [{"mixer": ATTENTION}]]
+    return [
+        [{"mixer": Mamba2(inner=96, states=16, heads=6, groups=2)}],
+        [feed_forward],
+        [{"mixer": ATTENTION}],
+    ]
 
 
 def falcon(scan):
@@ -37,7 +48,13 @@ def falcon(scan):
 
 
 def nemotron_experts(latent):
-    experts = Experts(Mlp("squared_relu", 32), Routing("sigmoid"), "gate", 8, latent)
+    experts = Experts(
+        expert=Mlp(form="squared_relu", hidden=32),
+        routing=Routing(scoring="sigmoid"),
+        router="gate",
+        count=8,
+        latent=latent,
+    )
     return nemotron({"mixer": experts, "mixer.shared_experts": SQUARED})
 
 
@@ -52,7 +69,12 @@ HYBRIDS = {
         GRANITE | {"position_embedding_type": "rope", "num_experts_per_tok": 2},
         granite(
             {
-                "block_sparse_moe": Experts(Mlp("stacked", 32), Routing(), "router.layer", 5),
+                "block_sparse_moe": Experts(
+                    expert=Mlp(form="stacked", hidden=32),
+                    routing=Routing(),
+                    router="router.layer",
+                    count=5,
+                ),
                 "shared_mlp": STACKED,
             }
         ),
@@ -63,7 +85,7 @@ HYBRIDS = {
         {"model_type": "nemotron_h", "num_experts_per_tok": 2, "norm_topk_prob": False},
         nemotron_experts(32),
     ),
-    "falcon": (FALCON, falcon(Mamba2(96, 16, heads=6, groups=2, norm=None))),
+    "falcon": (FALCON, falcon(Mamba2(inner=96, states=16, heads=6, groups=2, norm=None))),
     "falcon-tied": (
         FALCON
         | {"tie_word_embeddings": True, "mamba_rms_norm": True, "mamba_norm_before_gate": False},
@@ -72,18 +94,38 @@ HYBRIDS = {
     "jamba": (
         {"model_type": "jamba", "num_experts_per_tok": 2},
         [
-            [{"mamba": Mamba(128, rank=4, selection_norm="weighted")}, {"feed_forward": GATED}],
-            [{"self_attn": ATTENTION}, {"feed_forward": Experts(GATED, Routing(), "router", 4)}],
+            [
+                {"mamba": Mamba(inner=128, rank=4, selection_norm="weighted")},
+                {"feed_forward": GATED},
+            ],
+            [
+                {"self_attn": ATTENTION},
+                {
+                    "feed_forward": Experts(
+                        expert=GATED, routing=Routing(), router="router", count=4
+                    )
+                },
+            ],
         ],
     ),
     "bamba": ({"model_type": "bamba"}, granite({"feed_forward": GATED})),
-    "llama": ({"model_type": "llama"}, [[{"self_attn": Attention(4, 2, 24)}, {"mlp": GATED}]] * 2),
+    "llama": (
+        {"model_type": "llama"},
+        [[{"self_attn": Attention(heads=4, kv_heads=2, head_width=24)}, {"mlp": GATED}]] * 2,
+    ),
     "llama-biased": (
         {"model_type": "llama"},
         [
             [
-                {"self_attn": Attention(4, 2, 16, biased=("q_proj", "k_proj", "v_proj", "o_proj"))},
-                {"mlp": Mlp("gated", 96, biased=("gate_proj", "up_proj", "down_proj"))},
+                {
+                    "self_attn": Attention(
+                        heads=4,
+                        kv_heads=2,
+                        head_width=16,
+                        biased=("q_proj", "k_proj", "v_proj", "o_proj"),
+                    )
+                },
+                {"mlp": Mlp(form="gated", hidden=96, biased=("gate_proj", "up_proj", "down_proj"))},
             ]
         ],
     ),

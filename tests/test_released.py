@@ -6,7 +6,7 @@ import click
 import pytest
 
 import dtypesweep
-from dtypesweep.backends.cpu import CpuBackend
+from dtypesweep.backends.cpu.backend import CpuBackend
 from dtypesweep.cli.main import cli as root
 from tests.helpers import DATA, MAMBA, QUICK, command
 from tests.hipsim.launcher import find_toolchain

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, field
 
-from dtypesweep.checkpoints.gguf.splitting import SPLITTING_RULES
+from dtypesweep.runtimes.llama_cpp.splitting import SPLITTING_RULES
 from tests.helpers import MAMBA2_256
 from tests.hybrids import save_hybrid
 

@@ -78,12 +78,16 @@ class GenericBackend(GenericOperators[T, M]):
     # The sets of kernels that this device can run.
     kernel_sets: tuple[str, ...] = ("portable",)
     # How much to do at once: tokens through a layer, and logits.
-    piece_tokens: int
+    chunk_tokens: int
     logit_elements: int
     # Reading this much leaves nothing else in the caches.
     flush_bytes: int
     # False where `pack` is the host's encoder, which then has nothing to be compared with.
     has_own_encoder = True
+    # Whether `record` captures a graph, which can be updated.
+    has_graphs = True
+    # Whether it needs the host's cores, and BLAS's threads with them.
+    computes_on_host = False
 
     @property
     def kernels(self) -> str:

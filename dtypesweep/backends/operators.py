@@ -147,7 +147,7 @@ class Attend(Generic[T]):
 
 @dataclass(frozen=True)
 class Rotary:
-    """Element i < rotated / 2 of a head turns with element i + pairing / 2."""
+    """RoPE: element i < rotated / 2 of a head is paired with element i + pairing / 2."""
 
     head_width: int
     rotated: int

@@ -7,7 +7,7 @@ from typing import cast
 
 from dtypesweep.arguments import check_callback, check_integer, option
 from dtypesweep.backends.base import Backend
-from dtypesweep.backends.vendors import BACKENDS, KERNEL_SETS, VENDORS
+from dtypesweep.backends.vendors import BACKENDS, KERNEL_SETS, VENDORS, is_gpu
 from dtypesweep.errors import BackendUnavailable, DtypesweepWarning, InputError, NoGpu
 
 
@@ -42,8 +42,8 @@ class BackendRequest:
             raise InputError(f"kernels must be portable or matrix, not {self.kernels!r}")
         check_integer("device", self.device, 0, 2**31 - 1)
         check_callback("on_skip", self.on_skip)
-        if self.backend == "cpu" and self.gpu_option:
-            raise InputError(f"{self.gpu_option} cannot apply to {option('backend', 'cpu')}")
+        if self.backend != "auto" and not is_gpu(self.backend) and self.gpu_option:
+            raise InputError(f"{self.gpu_option} cannot apply to {option('backend', self.backend)}")
 
     @property
     def gpu_option(self) -> str | None:
@@ -57,8 +57,8 @@ class BackendRequest:
 
 def open_named(name: str, device: int | None = None, kernels: str | None = None) -> Backend:
     # The casts hide a backend's own tensor type, and hold as it is only given what it made.
-    if name == "cpu":
-        from dtypesweep.backends.cpu import CpuBackend
+    if not is_gpu(name):
+        from dtypesweep.backends.cpu.backend import CpuBackend
 
         return cast(Backend, CpuBackend())
     from dtypesweep.backends.gpu.driver import choose_device, driver_class
@@ -93,7 +93,7 @@ def open_backend(backend_request: BackendRequest) -> tuple[Backend | None, list[
     """No backend comes back only when the one that was named is unavailable."""
     skipped: list[Skip] = []
     for name in BACKENDS if backend_request.backend == "auto" else (backend_request.backend,):
-        if name == "cpu" and backend_request.gpu_option:
+        if not is_gpu(name) and backend_request.gpu_option:
             break
         try:
             backend = open_named(name, backend_request.device, backend_request.kernels)

@@ -6,26 +6,20 @@ from pathlib import Path
 
 import numpy as np
 
-from dtypesweep.checkpoints import mlx
-from dtypesweep.checkpoints.config import Config, as_written
+from dtypesweep.checkpoints import locate
+from dtypesweep.checkpoints.dialects import CheckpointConfig
 from dtypesweep.checkpoints.identity import checkpoint_identity
 from dtypesweep.checkpoints.infer import infer_architecture
-from dtypesweep.checkpoints.locate import (
-    Location,
-    find_config,
-    find_named,
-    find_weights,
-    shard_names,
-)
 from dtypesweep.checkpoints.names import find_model
+from dtypesweep.checkpoints.rearrange import rearranged
 from dtypesweep.checkpoints.repository import Repository
 from dtypesweep.checkpoints.safetensors_file import read_safetensors
-from dtypesweep.checkpoints.stacked import unstacked
 from dtypesweep.checkpoints.tensor_file import FileTensors, FloatTensor, OtherTensor, RemoteTensor
 from dtypesweep.checkpoints.torch_file import read_torch
 from dtypesweep.errors import InputError
-from dtypesweep.files import read_json_object, refuse_impostor
+from dtypesweep.files import ZIP, read_json_object, start_of_weights
 from dtypesweep.parallel import row_blocks
+from dtypesweep.spec.config import as_written
 from dtypesweep.spec.master import Master, MasterTensor
 from dtypesweep.spec.tensors import HEAD
 
@@ -41,24 +35,24 @@ class Checkpoint(Master):
 def _read_file(path: Path) -> FileTensors:
     # By content, since weights that are renamed keep their format. Safetensors is a length and
     # then a JSON object.
-    start = refuse_impostor(path)
+    start = start_of_weights(path)
     is_safetensors = start[8:9] == b"{" or path.suffix == ".safetensors"
-    return read_safetensors(path) if is_safetensors and start[:4] != b"PK\3\4" else read_torch(path)
+    return read_safetensors(path) if is_safetensors and start[:4] != ZIP else read_torch(path)
 
 
 def _read_weights(repository: Repository, path: Path) -> tuple[FileTensors, list[Path]]:
     """Gives the tensors, and the files that were read for them."""
     if path.suffix.lower() != ".json":
         return _read_file(path), [path]
-    shard_of, files = shard_names(path), [path]
+    shard_of, files = locate.shard_names(path), [path]
     tensors: FileTensors = {}
     for name in sorted(set(shard_of.values())):
-        files.append(shard := find_named(repository, name, path))
-        held = _read_file(shard)
+        files.append(shard := locate.find_named(repository, name, path))
+        in_shard = _read_file(shard)
         for tensor in (tensor for tensor, file in shard_of.items() if file == name):
-            if tensor not in held:
+            if tensor not in in_shard:
                 raise InputError(f"{shard} lacks {tensor!r}, which its index puts there")
-        tensors |= {k: v for k, v in held.items() if shard_of.get(k, name) == name}
+        tensors |= {k: v for k, v in in_shard.items() if shard_of.get(k, name) == name}
     return tensors, files
 
 
@@ -69,7 +63,7 @@ def _equal(first: FloatTensor, second: FloatTensor) -> bool:
     return all(np.array_equal(first.rows(rows), second.rows(rows)) for rows in blocks)
 
 
-def _tie_head(model: dict[str, FloatTensor], config: Config, source: str) -> None:
+def _tie_head(model: dict[str, FloatTensor], config: CheckpointConfig, source: str) -> None:
     """Leaves a head only where it is not the embedding."""
     embedding, stated = config.model_type.names.embedding_weight, config.stated("tied")
     is_tied = all(stated.values()) if stated else config.defaults.tied
@@ -90,34 +84,38 @@ def _tie_head(model: dict[str, FloatTensor], config: Config, source: str) -> Non
         del model[HEAD]
 
 
+def _is_mlx_convolution(name: str, shape: tuple[int, ...]) -> bool:
+    """MLX stores one as [channels, taps, 1], which holds the values in the usual order."""
+    return name.endswith("conv1d.weight") and shape[2:] == (1,) and shape[1] > 1
+
+
 def _usual_shape(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
     is_flat = name.endswith("conv1d.weight") and len(shape) == 2
-    return (shape[0], 1, shape[1]) if is_flat or mlx.is_mlx_convolution(name, shape) else shape
+    return (shape[0], 1, shape[1]) if is_flat or _is_mlx_convolution(name, shape) else shape
 
 
-def load_checkpoint(source: str, location: Location, headers_only: bool) -> Checkpoint:
-    repository, config_path = location.repository, find_config(location)
+def load_checkpoint(source: str, location: locate.Location, headers_only: bool) -> Checkpoint:
+    repository, config_path = location.repository, locate.find_config(location)
     warnings: list[str] = []
     # The tokenizer counts even in a run with no text, since the checkpoint is broken without it.
     files = [config_path, config_path.with_name("tokenizer.json")]
-    config = Config(read_json_object(config_path), config_path, warnings.append)
-    held: Mapping[str, FloatTensor | OtherTensor]
+    config = CheckpointConfig(read_json_object(config_path), config_path, warnings.append)
+    stored: Mapping[str, FloatTensor | OtherTensor]
     if headers_only and (shapes := repository.remote_shapes()):
-        held = {name: RemoteTensor(shape) for name, shape in shapes.items()}
+        stored = {name: RemoteTensor(shape) for name, shape in shapes.items()}
     else:
-        held, read = _read_weights(repository, find_weights(location, config, config_path))
+        stored, read = _read_weights(repository, locate.find_weights(location, config, config_path))
         files += read
-    found = unstacked(find_model(held, config.hybrid, source, warnings.append), source)
+    found = find_model(stored, config.model_type, source, warnings.append)
     _tie_head(found, config, source)
-    model = mlx.with_granite_mlps_joined(found) if config.hybrid == "granitemoehybrid" else found
+    model = rearranged(found, config.model_type, source)
     shapes = {name: _usual_shape(name, tensor.shape) for name, tensor in model.items()}
     architecture = infer_architecture(shapes, config, source)
-    tensors = {
-        k: MasterTensor(k, spec.shape, model[k].rows) for k, spec in architecture.tensors.items()
-    }
-    is_from_mlx = any(mlx.is_mlx_convolution(name, each.shape) for name, each in model.items())
-    if is_from_mlx and config.hybrid == "falcon_h1":
-        tensors = mlx.with_falcon_multipliers_unfolded(architecture, tensors)
+    specs = architecture.tensors
+    tensors = {name: MasterTensor(name, specs[name].shape, model[name].rows) for name in specs}
+    if any(_is_mlx_convolution(name, tensor.shape) for name, tensor in model.items()):
+        factors = config.model_type.mlx_factors(architecture)
+        tensors |= {name: tensors[name].scaled(1 / factor) for name, factor in factors.items()}
     identity = architecture.family
     if not headers_only:
         identity = checkpoint_identity(architecture, tensors.values(), source)

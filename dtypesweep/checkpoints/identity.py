@@ -15,7 +15,7 @@ from dtypesweep.parallel import row_blocks, thread_map
 from dtypesweep.spec.architecture import Architecture
 from dtypesweep.spec.blocks import Mamba, Mamba2, Recurrent
 from dtypesweep.spec.master import MasterTensor
-from dtypesweep.spec.model_types import MAMBA_ONLY
+from dtypesweep.spec.types import MODEL_TYPES
 
 
 def _mamba_settings(model: Architecture) -> tuple[object, ...]:
@@ -36,8 +36,8 @@ def _described(value: object) -> object:
         return [*map(_described, value)]
     if not is_dataclass(value):
         return value
-    held = ((part, getattr(value, part.name)) for part in fields(value) if part.compare)
-    return {part.name: _described(own) for part, own in held if own != part.default}
+    compared = ((part, getattr(value, part.name)) for part in fields(value) if part.compare)
+    return {part.name: _described(setting) for part, setting in compared if setting != part.default}
 
 
 def _content_hash(tensor: MasterTensor, source: str) -> int:
@@ -53,6 +53,6 @@ def _content_hash(tensor: MasterTensor, source: str) -> int:
 def checkpoint_identity(
     architecture: Architecture, tensors: Iterable[MasterTensor], source: str
 ) -> str:
-    describe = _mamba_settings if architecture.family in MAMBA_ONLY else _described
+    describe = _mamba_settings if MODEL_TYPES[architecture.family].only_mamba else _described
     content = describe(architecture), [_content_hash(tensor, source) for tensor in tensors]
     return f"{architecture.family}:{hashlib.sha256(repr(content).encode()).hexdigest()[:16]}"

@@ -1,4 +1,4 @@
-"""Turns the name of a model into its master weights."""
+"""Turns the name of a preset or a checkpoint into its master weights."""
 
 import os
 from pathlib import Path
@@ -10,24 +10,19 @@ from dtypesweep.checkpoints.repository import Hub, is_hub_id
 from dtypesweep.errors import InputError, suggest
 from dtypesweep.spec.drawn import seeded_master
 from dtypesweep.spec.master import Master
-from dtypesweep.spec.presets import PRESETS
-from dtypesweep.spec.smoke import DEFAULT_WIDTH, smoke_master
+from dtypesweep.spec.smoke import SMOKE
+from dtypesweep.spec.types import PRESETS
 
 
 def load_master(
     model: str | os.PathLike[str],
     seed: int | None = None,
-    d_model: int | None = None,
     revision: str | None = None,
     headers_only: bool = False,
 ) -> Master:
     source = os.fspath(model)
-    if d_model is not None and model != "smoke":
-        raise InputError(f"{option('d_model')} applies only to {option('model', 'smoke')}")
     if revision is not None and not is_hub_id(source):
         raise InputError(f"{option('revision')} applies only to a hub id")
-    if model == "smoke":
-        return smoke_master(DEFAULT_WIDTH if d_model is None else d_model, seed)
     if model in PRESETS:
         if os.path.exists(source):
             raise InputError(f"{source} is both a preset and a path: write ./{source} for the path")
@@ -35,12 +30,11 @@ def load_master(
 
     # A mistyped path under a folder that exists is not sent to the hub.
     folder = Path(source).parent
-    near = (
-        suggest(source, map(str, folder.iterdir())) if folder.name and os.path.isdir(folder) else ""
-    )
+    siblings = folder.iterdir() if folder.name and os.path.isdir(folder) else ()
+    near = suggest(source, map(str, siblings))
     if is_hub_id(source) and not near:
         return load_checkpoint(source, Location(Hub(source, revision)), headers_only)
     if not os.path.exists(source):
-        hint = near or suggest(source, ["smoke", *PRESETS])
+        hint = near or suggest(source, [SMOKE, *PRESETS])
         raise InputError(f"{option('model', source)}: no such path, preset or hub id{hint}")
     return load_checkpoint(source, locate(Path(source)), headers_only)

@@ -5,10 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
-from dtypesweep.checkpoints.config import Config, describes_a_model
+from dtypesweep.checkpoints.dialects import describes_a_model
 from dtypesweep.checkpoints.repository import Folder, Repository
 from dtypesweep.errors import InputError
-from dtypesweep.files import read_json_object, refuse_impostor
+from dtypesweep.files import read_json_object, start_of_weights
+from dtypesweep.spec.config import Config
 
 _CONFIGS = "config.json", "params.json"
 # In the order that transformers tries them, and then Mistral's.
@@ -62,7 +63,7 @@ def _index_or_itself(weights: Path) -> Path:
 def locate(path: Path) -> Location:
     if path.is_dir():
         return Location(Folder(path))
-    refuse_impostor(path)
+    start_of_weights(path)
     folder = Folder(path.parent)
     if path.suffix.lower() != ".json":
         return Location(folder, weights=_index_or_itself(path))
@@ -83,7 +84,7 @@ def _refuse_other_kinds(repository: Repository) -> None:
         )
     for path in repository.listing():
         if path.suffix == ".gguf":
-            refuse_impostor(path)
+            start_of_weights(path)
 
 
 def find_config(location: Location) -> Path:

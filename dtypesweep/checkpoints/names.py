@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
+from itertools import accumulate
 
-from dtypesweep.checkpoints.config import QUANTISED
+from dtypesweep.checkpoints.dialects import QUANTISED
 from dtypesweep.checkpoints.tensor_file import FloatTensor, OtherTensor
 from dtypesweep.errors import InputError
-from dtypesweep.spec.model_types import MODEL_TYPES
+from dtypesweep.spec.model_type import ModelType
 from dtypesweep.spec.tensors import HEAD
 
 _BACKBONE = "backbone."
@@ -39,7 +40,7 @@ def _unwrapped(name: str) -> str:
 
 
 def _backbone_prefix(
-    names: list[str], hybrid: str | None, source: str, warn: Callable[[str], None]
+    names: list[str], model_type: ModelType, source: str, warn: Callable[[str], None]
 ) -> str:
     """Gives what stands before `layers.0` in the model's names."""
     if adapter := next((name for name in names if ".lora_" in name), None):
@@ -47,11 +48,13 @@ def _backbone_prefix(
             f"{source} holds a LoRA adapter ({adapter[:120]!r}): merge it into its base model, "
             "as with PEFT's merge_and_unload, and save that"
         )
-    sign = f"{next(iter(MODEL_TYPES[hybrid].sublayers))}.weight" if hybrid else "mixer.A_log"
+    sign, kind = "mixer.A_log", "Mamba layer"
+    if not model_type.only_mamba:
+        sign = f"{next(iter(model_type.sublayers))}.weight"
+        kind = f"{model_type.name} layer, the type in its config.json"
     a_layer = re.compile(rf"(|.*\.)layers\.\d+\.{re.escape(sign)}")
     prefixes = list({found[1]: None for name in names if (found := a_layer.fullmatch(name))})
     if not prefixes:
-        kind = f"{hybrid} layer, the type in its config.json" if hybrid else "Mamba layer"
         raise InputError(
             f"{source} has no {kind} (a tensor such as 'layers.0.{sign}'); "
             f"it has {_some(names) or 'no tensors'}"
@@ -66,38 +69,27 @@ def _backbone_prefix(
 
 
 def find_model(
-    held: Mapping[str, FloatTensor | OtherTensor],
-    hybrid: str | None,
+    stored: Mapping[str, FloatTensor | OtherTensor],
+    model_type: ModelType,
     source: str,
     warn: Callable[[str], None],
 ) -> dict[str, FloatTensor]:
     """Keeps unknown tensors that lie within the model, so that they can be refused by name."""
-    held = {name: tensor for name, tensor in held.items() if not (hybrid and _UNUSED.search(name))}
-    if sign := next(
-        (
-            name
-            for name in held
-            if "layers." in name
-            and _QUANTISER_TENSOR.search(name)
-            and not _TRAINING_STATE.search(name)
-        ),
-        None,
-    ):
+    if not model_type.only_mamba:
+        stored = {name: tensor for name, tensor in stored.items() if not _UNUSED.search(name)}
+    signs = (name for name in stored if "layers." in name and _QUANTISER_TENSOR.search(name))
+    if sign := next((name for name in signs if not _TRAINING_STATE.search(name)), None):
         raise InputError(f"{source} has the tensor {sign[:120]!r}, so {QUANTISED}")
-    prefix = _backbone_prefix([*map(_unwrapped, held)], hybrid, source, warn)
-    ours = MODEL_TYPES[hybrid or "mamba"].names
-    usual = dict.fromkeys(_EMBEDDINGS, ours.embedding) | dict.fromkeys(
-        _FINAL_NORMS, ours.final_norm
-    )
-    synonyms = {f"{name}.weight": f"{own}.weight" for name, own in usual.items()}
+    prefix = _backbone_prefix([*map(_unwrapped, stored)], model_type, source, warn)
+    ours = model_type.names
+    synonyms = {f"{name}.weight": f"{ours.embedding}.weight" for name in _EMBEDDINGS}
+    synonyms |= {f"{name}.weight": f"{ours.final_norm}.weight" for name in _FINAL_NORMS}
     parts = prefix.split(".")[:-1]
-    levels: list[str] = [
-        "".join(f"{part}." for part in parts[:count]) for count in range(len(parts) + 1)
-    ]
-    has_own_head = any(f"{level}{HEAD}" in map(_unwrapped, held) for level in levels)
+    levels = ["", *accumulate(f"{part}." for part in parts)]
+    has_own_head = any(f"{level}{HEAD}" in map(_unwrapped, stored) for level in levels)
     model: dict[str, FloatTensor] = {}
     unread = []
-    for written, tensor in held.items():
+    for written, tensor in stored.items():
         name = _unwrapped(written)
         within = max((p for p in levels if name.startswith(p)), key=len)
         rest = name.removeprefix(within)

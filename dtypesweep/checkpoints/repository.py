@@ -90,9 +90,8 @@ class Hub(Repository):
                 self._absent.add(name)
                 return None
             cached = self._outage is not None
-            path = Path(
-                hf_hub_download(self.name, name, revision=self.revision, local_files_only=cached)
-            )
+            file = hf_hub_download(self.name, name, revision=self.revision, local_files_only=cached)
+            path = Path(file)
             self._snapshot = path.parents[name.count("/")]
             return path
         except errors.LocalEntryNotFoundError as error:
@@ -130,10 +129,8 @@ class Hub(Repository):
         from huggingface_hub import errors, get_cached_repo_tree
 
         try:
-            return all(
-                file.path != name
-                for file in get_cached_repo_tree(self.name, revision=self.revision)
-            )
+            files = get_cached_repo_tree(self.name, revision=self.revision)
+            return all(file.path != name for file in files)
         except errors.CachedRepoTreeNotFoundError:
             return False
 
@@ -155,9 +152,8 @@ class Hub(Repository):
         if cached or known is not None or self._outage or constants.HF_HUB_OFFLINE:
             return cached
         try:
-            return sorted(
-                file.path for file in list_repo_tree(self.name, folder, revision=self.revision)
-            )
+            files = list_repo_tree(self.name, folder, revision=self.revision)
+            return sorted(file.path for file in files)
         except Exception as error:  # the HTTP library, and so its errors, differ between releases
             if not _is_not_found(error):
                 raise self._failure(f"cannot list {folder}: {_gist(error)}") from error

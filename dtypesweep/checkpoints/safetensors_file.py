@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from dtypesweep.checkpoints.config import QUANTISED
+from dtypesweep.checkpoints.dialects import QUANTISED
 from dtypesweep.checkpoints.tensor_file import FileTensor, FileTensors, OtherTensor, TensorFile
 from dtypesweep.errors import InputError
 from dtypesweep.files import reading

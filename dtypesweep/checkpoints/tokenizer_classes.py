@@ -13,10 +13,8 @@ def _with_prefix_space(stage: Json, adds_space: bool) -> Json:
 
 def stages_of_class(config: Json, definition: Json) -> Json:
     """Gives the stages to replace. A rule for splitting is kept, since the model learnt by it."""
-    name, adds_space = (
-        str(config.get("tokenizer_class")).removesuffix("Fast"),
-        config.get("add_prefix_space"),
-    )
+    name = str(config.get("tokenizer_class")).removesuffix("Fast")
+    adds_space = config.get("add_prefix_space")
     if config.get("split_special_tokens"):
         warn("the tokenizer's split_special_tokens is ignored, as it is in llama.cpp")
     if name == "LlamaTokenizer" and definition["model"].get("byte_fallback"):
@@ -25,7 +23,6 @@ def stages_of_class(config: Json, definition: Json) -> Json:
         return {"normalizer": None, "pre_tokenizer": spaces}
     if name not in ("GPT2Tokenizer", "GPTNeoXTokenizer") or not definition.get("pre_tokenizer"):
         return {}
-    stages: Json = {
-        "pre_tokenizer": _with_prefix_space(definition["pre_tokenizer"], bool(adds_space))
-    }
+    splitter = _with_prefix_space(definition["pre_tokenizer"], bool(adds_space))
+    stages: Json = {"pre_tokenizer": splitter}
     return stages | ({"post_processor": None} if name == "GPTNeoXTokenizer" else {})

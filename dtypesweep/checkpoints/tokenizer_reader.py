@@ -40,9 +40,8 @@ class _Companions:
         return read_json_object(path) if (path := self._found(name)) else {}
 
     def text(self, name: str) -> str | None:
-        return (
-            decoded(read_bytes(path, _LARGEST_BYTES), path) if (path := self._found(name)) else None
-        )
+        path = self._found(name)
+        return decoded(read_bytes(path, _LARGEST_BYTES), path) if path else None
 
 
 def _unusable(path: Path, error: Exception) -> InputError:
@@ -75,9 +74,7 @@ def _content(token: object) -> str | None:
 
 def _named_tokens(config: Json) -> dict[str, str]:
     extra = config.get("extra_special_tokens")
-    roles = dict.fromkeys(_ROLES) | {
-        key: token for key, token in config.items() if key.endswith("_token")
-    }
+    roles = dict.fromkeys(_ROLES) | {key: config[key] for key in config if key.endswith("_token")}
     roles |= extra if isinstance(extra, dict) else {}
     return {role: content for role, token in roles.items() if (content := _content(token))}
 
@@ -99,11 +96,9 @@ def _all_added_tokens(
 ) -> list[Json]:
     """A token that is new takes the next id, whichever one its file declares."""
     vocabulary = definition["model"]["vocab"]
-    ids = (
-        dict(vocabulary)
-        if isinstance(vocabulary, dict)
-        else {each[0]: n for n, each in enumerate(vocabulary)}
-    )
+    if not isinstance(vocabulary, dict):  # a Unigram model lists tokens with their scores
+        vocabulary = {entry[0]: number for number, entry in enumerate(vocabulary)}
+    ids = dict(vocabulary)
     added = {entry["content"]: entry for entry in definition.get("added_tokens") or []}
     ids |= {content: entry["id"] for content, entry in added.items()}
     next_id = max(ids.values()) + 1
@@ -131,21 +126,17 @@ def _config_and_declared_tokens(
     config = files.json("tokenizer_config.json")
     if "added_tokens_decoder" in config:
         return config, {int(k): flags for k, flags in config["added_tokens_decoder"].items()}
-    own_list = {key: config[key] for key in ["additional_special_tokens"] if config.get(key)}
-    config |= files.json("special_tokens_map.json") | own_list
+    from_config = {key: config[key] for key in ["additional_special_tokens"] if config.get(key)}
+    config |= files.json("special_tokens_map.json") | from_config
     special = _special_tokens(config)
     known = {entry["content"] for entry in definition.get("added_tokens") or []}
     numbers = {k: n for k, n in files.json("added_tokens.json").items() if k not in known}
-    return config, {
-        n: {"content": token, "special": token in special} for token, n in numbers.items()
-    }
+    return config, {n: {"content": k, "special": k in special} for k, n in numbers.items()}
 
 
 def _chat_templates(files: _Companions, config: Json) -> dict[str, str]:
     """Files of their own replace all that the config holds."""
-    names = (
-        name for name in files.repository.names_in(_TEMPLATE_FOLDER) if name.endswith(".jinja")
-    )
+    names = (k for k in files.repository.names_in(_TEMPLATE_FOLDER) if k.endswith(".jinja"))
     paths = {"default": "chat_template.jinja"} | {Path(name).stem: name for name in names}
     if templates := {name: text for name, path in paths.items() if (text := files.text(path))}:
         return templates
@@ -171,9 +162,11 @@ def _token_ids(config: Json, key: str, rows: int) -> list[int]:
 
 
 def _ends(
-    own: int | None, generation: Json, model: Json, added: set[int], rows: int
+    named_end: int | None, generation: Json, model: Json, added: set[int], rows: int
 ) -> Iterator[int]:
-    stated = ([] if own is None else [own]) + _token_ids(generation, "eos_token_id", rows)
+    stated = ([] if named_end is None else [named_end]) + _token_ids(
+        generation, "eos_token_id", rows
+    )
     yield from stated
     # Beside another end token, one ordinary token in config.json is only its class's stale default.
     is_meant = not stated or isinstance(model.get("eos_token_id"), list)
@@ -225,9 +218,8 @@ def _prefix(encode: Callable[[str, bool], list[int]], config: Json, path: Path) 
 def _read(path: Path, files: _Companions, master: Master) -> Tokenizer:
     rows, definition = master.architecture.vocabulary, _read_definition(path)
     config, declared = _config_and_declared_tokens(files, definition)
-    definition["added_tokens"] = _all_added_tokens(
-        definition, declared, _special_tokens(config), rows
-    )
+    special = _special_tokens(config)
+    definition["added_tokens"] = _all_added_tokens(definition, declared, special, rows)
     definition |= stages_of_class(config, definition)
     encode, ids = _compiled(definition, path)
     for entry in definition["added_tokens"]:
@@ -246,19 +238,16 @@ def _read(path: Path, files: _Companions, master: Master) -> Tokenizer:
         model_config = read_json_object(master.config_path)
         generation, model_files = of_model.json("generation_config.json"), of_model.read
     named = _named_tokens(config)
-    own_end = ids.get(named.get("eos_token", ""))
-    ends = [*dict.fromkeys(_ends(own_end, generation, model_config, added, rows))]
+    named_end = ids.get(named.get("eos_token", ""))
+    ends = [*dict.fromkeys(_ends(named_end, generation, model_config, added, rows))]
     for role, usual in _USUAL_TOKENS.items():
         token = next((token for token in usual if ids.get(token) in added), None)
         if token and role not in config:
             named[role] = token
     if not ends and named.get("eos_token") in ids:
         ends = [ids[named["eos_token"]]]
-    starts = [
-        *prefix,
-        ids.get(named.get("bos_token", "")),
-        *_token_ids(model_config, "bos_token_id", rows),
-    ]
+    named_start = ids.get(named.get("bos_token", ""))
+    starts = [*prefix, named_start, *_token_ids(model_config, "bos_token_id", rows)]
     templates = _chat_templates(files, config)
     return Tokenizer(
         path=path,

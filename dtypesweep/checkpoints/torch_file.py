@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from dtypesweep.checkpoints.config import QUANTISED
+from dtypesweep.checkpoints.dialects import QUANTISED
 from dtypesweep.checkpoints.tensor_file import (
     FileTensor,
     FileTensors,
@@ -106,10 +106,8 @@ class _TensorUnpickler(pickle.Unpickler):
         if len(names) != 1:
             raise ValueError("it holds no data.pkl")
         self._folder = names[0].removesuffix("data.pkl")
-        if (
-            self._folder + "byteorder" in archive.namelist()
-            and self._read("byteorder") != b"little"
-        ):
+        states_order = self._folder + "byteorder" in archive.namelist()
+        if states_order and self._read("byteorder") != b"little":
             raise ValueError("it is not little-endian")
         program = self._read("data.pkl")
         # A pickle can ask for gigabytes with one wrong length or memo index.
@@ -144,13 +142,12 @@ class _TensorUnpickler(pickle.Unpickler):
     def persistent_load(self, reference: Any) -> _Sealed:
         _, storage_class, key, _, count = reference
         if (type_name := _STORAGES.get(storage_class.content)) is None:
-            return _Sealed(
-                OtherTensor(f"is in a {storage_class.content}, not a plain float, so {QUANTISED}")
-            )
+            complaint = f"is in a {storage_class.content}, not a plain float, so {QUANTISED}"
+            return _Sealed(OtherTensor(complaint))
         start, size = self._entry(f"data/{key}")
-        if (held := size // element_type(type_name).itemsize) != count:
-            raise ValueError(f"storage {key!r} holds {held} values, not {count}")
-        return _Sealed(FileTensor.contiguous(self._file, start, type_name, (held,)))
+        if (stored := size // element_type(type_name).itemsize) != count:
+            raise ValueError(f"storage {key!r} holds {stored} values, not {count}")
+        return _Sealed(FileTensor.contiguous(self._file, start, type_name, (stored,)))
 
 
 def _flattened(loaded: object) -> FileTensors:

@@ -24,17 +24,15 @@ def _plan(chosen: dict[str, Any]) -> "BenchPlan":
     from dtypesweep.commands.bench.command import linear_plan, model_plan, scan_plan
     from dtypesweep.formats.registry import select_dtypes
     from dtypesweep.formats.storage import parse_scale
-    from dtypesweep.measure.workload import WorkloadRequest
+    from dtypesweep.measure.request import WorkloadRequest
+    from dtypesweep.measure.workloads import load_workload
 
     op, dtypes = chosen["op"], select_dtypes(chosen["dtypes"])
     if op != "scan":
         options.refuse("without --op scan", "heads", "groups")
     if op == "model":
         options.refuse("to a model: use --op, or --batch and --seq-len", "shape", "tokens")
-        request = WorkloadRequest(
-            **{name: chosen[name] for name in (*options.REQUEST, "overrides")}
-        )
-        return model_plan(request.load(), dtypes)
+        return model_plan(load_workload(WorkloadRequest.of(chosen)), dtypes)
     options.refuse(f"to --op {op}", *options.INPUT, "model", "revision", "overrides")
     check_seed(seed := chosen["seed"] or 0)
     if op == "scan":
@@ -93,11 +91,9 @@ def bench(**chosen: Any) -> None:
     from dtypesweep.report.bench_view import bench_line, bench_view
 
     reporter = Reporter(chosen)
-    backend_request, on_row, plan = (
-        reporter.backend_request(),
-        reporter.on_row(bench_line),
-        _plan(chosen),
-    )
+    backend_request = reporter.backend_request()
+    on_row = reporter.on_row(bench_line)
+    plan = _plan(chosen)
     reporter.protect(plan.files)
     rows = len(plan.dtypes) * plan.runs_per_dtype
     report = reporter.run(lambda: measure(plan, backend_request, chosen["repeats"], on_row), rows)

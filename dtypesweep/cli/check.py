@@ -13,16 +13,19 @@ from dtypesweep.cli import files, options
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 
 
+class _OperatorNames(click.Option):
+    """Its help is made only when it is shown, since the operators are slow to import."""
+
+    def get_help_record(self, context: click.Context) -> tuple[str, str] | None:
+        from dtypesweep.verify.operators import OPERATORS
+
+        self.help = f"{', '.join(sorted(OPERATORS))}."
+        return super().get_help_record(context)
+
+
 @click.command(cls=options.Command)
 @options.dtypes("all,extended")
-@click.option(
-    "--op",
-    "ops",
-    multiple=True,
-    metavar="OP[,OP...]",
-    help="decode, encode, embed, linear, step, block, rmsnorm, activations, conv, scan, state, "
-    "rotary, attention, route, activate, scale_add, rows, score, gram, graph, vendor.",
-)
+@click.option("--op", "ops", cls=_OperatorNames, multiple=True, metavar="OP[,OP...]")
 @click.option(
     "--iterations",
     type=click.IntRange(1, 10**6),

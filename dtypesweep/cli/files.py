@@ -1,7 +1,6 @@
 """Files that a command writes: tried before the work begins, and replaced whole or not at all."""
 
 import os
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -9,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from dtypesweep.errors import InputError
-from dtypesweep.files import same_file
+from dtypesweep.files import drafting, same_file
 
 
 @contextmanager
@@ -57,10 +56,6 @@ def write(option: str, path: Path, content: bytes) -> None:
             with open(descriptor or path, "ab", closefd=descriptor is None) as stream:
                 stream.write(content)
             return
-        target = path.resolve()
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".dtypesweep-") as scratch:
-            draft = Path(scratch, target.name)
+        with drafting(path) as (draft, publish):
             draft.write_bytes(content)
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
+            publish()

@@ -24,7 +24,6 @@ from dtypesweep.errors import DtypesweepError, DtypesweepWarning, InputError, No
 from dtypesweep.version import __version__
 
 _BUDGET = "max_kl", "max_ppl_increase", "max_size"
-_REQUEST = *options.REQUEST, "d_model", "overrides"
 
 
 class _Commands(click.Group, options.Command):
@@ -89,9 +88,10 @@ def cli(context: click.Context, /, **chosen: Any) -> None:
     from dtypesweep.commands.sweep.budget import Budget, parse_size
     from dtypesweep.commands.sweep.command import check_budget, run_sweep
     from dtypesweep.commands.sweep.dry_run import dry_run
-    from dtypesweep.commands.sweep.subjects import choose_activations, sweep_subjects
+    from dtypesweep.commands.sweep.subjects import sweep_activations, sweep_subjects
     from dtypesweep.formats.registry import select_dtypes
-    from dtypesweep.measure.workload import WorkloadRequest
+    from dtypesweep.measure.request import WorkloadRequest
+    from dtypesweep.measure.workloads import load_workload, workload_class
     from dtypesweep.report.sweep_view import row_line, sizes_view, sweep_view
 
     dtypes, reporter = select_dtypes(chosen["dtypes"]), Reporter(chosen)
@@ -99,36 +99,25 @@ def cli(context: click.Context, /, **chosen: Any) -> None:
         dtypes = []
         options.refuse("to --gguf with no --dtype", "scale", "fit", "overrides", "calibration")
     if chosen["dry_run"]:
-        options.refuse(
-            "to --dry-run",
-            *options.INPUT,
-            *options.PLACE,
-            *_BUDGET,
-            "verify",
-            "plot",
-            "gguf",
-            "activations",
-        )
-    request = WorkloadRequest(**{name: chosen[name] for name in _REQUEST})
+        scoring = "verify", "plot", "gguf", "activations"
+        options.refuse("to --dry-run", *options.INPUT, *options.PLACE, *_BUDGET, *scoring)
+    request = WorkloadRequest.of(chosen)
     if chosen["dry_run"]:
-        recipe = request.recipe(headers_only=True)
+        recipe = workload_class(request).read_recipe(request, headers_only=True)
         reporter.protect(recipe.master.files)
         reporter.finish(sizes_view(dry_run(dtypes, recipe)))
-    backend_request, verify, on_row = (
-        reporter.backend_request(),
-        chosen["verify"],
-        reporter.on_row(row_line),
-    )
+    backend_request = reporter.backend_request()
+    verify = chosen["verify"]
+    on_row = reporter.on_row(row_line)
     max_size = None if chosen["max_size"] is None else parse_size(chosen["max_size"])
     budget = Budget(chosen["max_kl"], chosen["max_ppl_increase"], max_size)
     check_budget(budget, request, verify)
-    workload = request.load()
-    activations = choose_activations(chosen["activations"], bool(chosen["gguf"]))
+    workload = load_workload(request)
+    activations = sweep_activations(chosen["activations"], chosen["gguf"])
     subjects = sweep_subjects(workload, dtypes, chosen["gguf"], activations)
     reporter.protect(workload.files)
-    job = partial(
-        run_sweep, workload, subjects, activations, backend_request, verify, budget, on_row
-    )
+    settings = activations, backend_request, verify, budget
+    job = partial(run_sweep, workload, subjects, *settings, on_row)
     report = reporter.run(job, len(subjects))
     none_fits = bool(report.budget and report.results and report.recommended is None)
     reporter.finish(sweep_view(report), ok=not none_fits)
@@ -153,10 +142,8 @@ def main(arguments: list[str] | None = None) -> None:
     outside = ON_COMMAND_LINE.set(True)
     try:
         prepare_process()
-        with (
-            ending_as_interrupts(),
-            warnings.catch_warnings(action="once", category=DtypesweepWarning),
-        ):
+        warning_once = warnings.catch_warnings(action="once", category=DtypesweepWarning)
+        with ending_as_interrupts(), warning_once:
             warnings.showwarning = _show_warning
             cli.main(arguments, "dtypesweep", standalone_mode=False)
     except click.ClickException as error:

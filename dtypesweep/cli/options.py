@@ -10,6 +10,7 @@ from click.core import ParameterSource
 
 from dtypesweep.backends.vendors import BACKENDS, KERNEL_SETS
 from dtypesweep.errors import InputError, warn
+from dtypesweep.runtimes import ACTIVATIONS
 
 Decorator = Callable[[Any], Any]
 FILE = click.Path(dir_okay=False, path_type=Path)
@@ -21,11 +22,8 @@ class Command(click.Command):
     def parse_args(self, context: click.Context, words: list[str]) -> list[str]:
         _, _, given = self.make_parser(context).parse_args(list(words))
         for option, count in Counter(given).items():
-            if (
-                count > 1
-                and isinstance(option, click.Option)
-                and not (option.multiple or option.is_flag)
-            ):
+            takes_one = isinstance(option, click.Option) and not (option.multiple or option.is_flag)
+            if count > 1 and takes_one:
                 warn(f"{option.opts[0]} is given {count} times, and only the last counts")
         return super().parse_args(context, words)
 
@@ -50,12 +48,9 @@ def percent(text: str) -> float:
 def given(*names: str) -> list[str]:
     """Lists the flags of those parameters that the user set."""
     context = click.get_current_context()
-    return [
-        parameter.opts[0]
-        for parameter in context.command.params
-        if parameter.name in names
-        and context.get_parameter_source(parameter.name) is not ParameterSource.DEFAULT
-    ]
+    named = [parameter for parameter in context.command.params if parameter.name in names]
+    source = context.get_parameter_source
+    return [p.opts[0] for p in named if source(str(p.name)) is not ParameterSource.DEFAULT]
 
 
 def refuse(circumstance: str, *names: str) -> None:
@@ -76,15 +71,9 @@ def _overrides(
 def dtypes(
     default: str = "all", what: str = "Dtypes, `all` (the 34), `extended` or `gguf`."
 ) -> Decorator:
-    return click.option(
-        "--dtype",
-        "-dtype",
-        "dtypes",
-        multiple=True,
-        default=[default],
-        metavar="NAME[,NAME...]",
-        help=f"{what} Repeatable.  [default: {default}]",
-    )
+    shown: dict[str, Any] = {"metavar": "NAME[,NAME...]"}
+    shown["help"] = f"{what} Repeatable.  [default: {default}]"
+    return click.option("--dtype", "-dtype", "dtypes", multiple=True, default=[default], **shown)
 
 
 PLACE = "backend", "device", "kernels", "require_gpu"
@@ -128,7 +117,6 @@ place_or_every_gpu = _place(_device_or_all, "N|all")
 
 _USUAL_WINDOW = "128; smoke: 3"
 INPUT = "seq_len", "batch", "text", "tokenizer", "max_tokens", "calibration"
-REQUEST = *INPUT, "model", "revision", "seed", "scale", "fit"
 
 
 def source(model: str | None, window: str = _USUAL_WINDOW) -> Decorator:
@@ -170,11 +158,8 @@ def fitting(default: str) -> Decorator:
 
 
 def request(model: str | None, window: str = _USUAL_WINDOW) -> Decorator:
-    scale = click.option(
-        "--scale",
-        metavar="tensor|channel|group:N",
-        help="What shares a scale.  [default: group:128; smoke: tensor]",
-    )
+    meaning = "What shares a scale.  [default: group:128; smoke: tensor]"
+    scale = click.option("--scale", metavar="tensor|channel|group:N", help=meaning)
     return _all_of(source(model, window), scale, fitting("absmax"))
 
 
@@ -189,11 +174,8 @@ overrides = click.option(
 
 
 def activations(default: str) -> Decorator:
-    return click.option(
-        "--activations",
-        type=choice("float32", "llama.cpp"),
-        help=f"llama.cpp rounds each linear's inputs as it does on a CPU.  [default: {default}]",
-    )
+    meaning = f"A runtime's name rounds each linear's inputs as it does.  [default: {default}]"
+    return click.option("--activations", type=choice(*ACTIVATIONS), help=meaning)
 
 
 verify = click.option(

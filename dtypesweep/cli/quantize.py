@@ -30,19 +30,15 @@ def quantize(**chosen: Any) -> None:
     from dtypesweep.commands.quantize.job import prepare
     from dtypesweep.commands.quantize.records import Goal
     from dtypesweep.commands.sweep.budget import parse_size
-    from dtypesweep.measure.workload import WorkloadRequest
+    from dtypesweep.measure.request import Calibrating, WorkloadRequest
     from dtypesweep.report.quantize_view import quantize_view
 
     reporter = Reporter(chosen)
     max_size = None if chosen["max_size"] is None else parse_size(chosen["max_size"])
-    goal, backend_request = (
-        Goal(max_size, chosen["max_kl"], chosen["dtype"]),
-        reporter.backend_request(),
-    )
-    named = {name: chosen[name] for name in (*options.REQUEST, "overrides") if name != "scale"}
-    job = prepare(
-        WorkloadRequest(**named, for_quantize=True), goal, chosen["save"], chosen["activations"]
-    )
+    goal = Goal(max_size, chosen["max_kl"], chosen["dtype"])
+    backend_request = reporter.backend_request()
+    request = WorkloadRequest.of(chosen, Calibrating(text=chosen["calibration"]))
+    job = prepare(request, goal, chosen["save"], chosen["activations"])
     reporter.protect(job.workload.files)
     work = partial(command.quantize, job, backend_request, chosen["verify"], reporter.on_stage)
     reporter.finish(quantize_view(reporter.run(work, None)))

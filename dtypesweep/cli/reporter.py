@@ -18,7 +18,8 @@ from dtypesweep.errors import DtypesweepError, InputError, NoGpu, warn
 from dtypesweep.files import same_file
 from dtypesweep.report import render
 from dtypesweep.report.junit import junit
-from dtypesweep.report.view import View, unfinished_view
+from dtypesweep.report.notes import view_without_rows
+from dtypesweep.report.view import View
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -138,12 +139,8 @@ class Reporter:
         from rich.console import Console
 
         stage = progress.TextColumn("{task.description}")
-        columns = (
-            stage,
-            progress.BarColumn(),
-            progress.MofNCompleteColumn(),
-            progress.TimeElapsedColumn(),
-        )
+        counts = progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
+        columns = stage, progress.BarColumn(), *counts
         console = Console(stderr=True)
         with progress.Progress(*columns, console=console, transient=True) as bar:
             task = bar.add_task("", total=total)
@@ -171,7 +168,8 @@ class Reporter:
 
     def _leave_unfinished(self, cause: str) -> None:
         context = click.get_current_context()
-        view = unfinished_view(str(context.command.name) if context.parent else "sweep", cause)
+        command = str(context.command.name) if context.parent else "sweep"
+        view = view_without_rows(command, Outcome(error=cause))
         if path := self._written.get("--output"):
             files.write("--output", path, self._text(view).encode())
         if path := self._written.get("--junit"):
@@ -188,9 +186,8 @@ class Reporter:
     def _write_report(self, view: View) -> None:
         text = self._text(view)
         if self._output is None:
-            streams.write_output(
-                "\n" * (self._style == "markdown" and bool(self._skip_line and text)) + text
-            )
+            needs_gap = self._style == "markdown" and bool(self._skip_line and text)
+            streams.write_output("\n" * needs_gap + text)
             return
         if self._skip_line and not self._for_machines:
             text = self._skip_line + "\n" * (1 + (self._style == "markdown")) + text

@@ -1,5 +1,6 @@
 """The options of `sensitivity`."""
 
+from functools import partial
 from typing import Any
 
 import click
@@ -27,19 +28,17 @@ def sensitivity(**chosen: Any) -> None:
     from dtypesweep.commands.sensitivity import parts_of
     from dtypesweep.commands.sensitivity import sensitivity as measure
     from dtypesweep.formats.registry import select_dtypes
-    from dtypesweep.measure.workload import WorkloadRequest
+    from dtypesweep.measure.request import WorkloadRequest
+    from dtypesweep.measure.workloads import load_workload
     from dtypesweep.report.sensitivity_view import sensitivity_view
 
     reporter, dtypes = Reporter(chosen), select_dtypes(chosen["dtype"])
     if len(dtypes) != 1:
         raise InputError("sensitivity takes one --dtype")
     backend_request, by = reporter.backend_request(), chosen["by"]
-    workload = WorkloadRequest(**{name: chosen[name] for name in options.REQUEST}).load()
+    workload = load_workload(WorkloadRequest.of(chosen))
     reporter.protect(workload.files)
-    report = reporter.run(
-        lambda: measure(
-            workload, dtypes[0], by, chosen["verify"], backend_request, reporter.on_row()
-        ),
-        len(parts_of(workload, by)),
-    )
+    verify = chosen["verify"]
+    job = partial(measure, workload, dtypes[0], by, verify, backend_request, reporter.on_row())
+    report = reporter.run(job, len(parts_of(workload, by)))
     reporter.finish(sensitivity_view(report))

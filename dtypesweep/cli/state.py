@@ -41,7 +41,8 @@ def state(**chosen: Any) -> None:
     from dtypesweep.cli.reporter import Reporter
     from dtypesweep.commands.state import measure_state, require_state, state_formats
     from dtypesweep.formats.registry import find_dtype, select_dtypes
-    from dtypesweep.measure.workload import WorkloadRequest
+    from dtypesweep.measure.request import WorkloadRequest
+    from dtypesweep.measure.workloads import load_workload
     from dtypesweep.report.state_view import state_line, state_view
 
     reporter, roundings = Reporter(chosen), chosen["roundings"]
@@ -50,13 +51,11 @@ def state(**chosen: Any) -> None:
     weights = find_dtype("float32" if chosen["weights"] is None else chosen["weights"])
     formats = state_formats(select_dtypes(chosen["dtypes"]), roundings, chosen["seed"] or 0)
     backend_request = reporter.backend_request()
-    named = {name: chosen[name] for name in (*options.REQUEST, "overrides")}
-    named["seq_len"] = _WINDOW if named["seq_len"] is None else named["seq_len"]
-    workload = WorkloadRequest(**named, rounds_stochastically="stochastic" in roundings).load()
+    chosen["seq_len"] = _WINDOW if chosen["seq_len"] is None else chosen["seq_len"]
+    workload = load_workload(WorkloadRequest.of(chosen | {"stochastic": "stochastic" in roundings}))
     require_state(workload)
     reporter.protect(workload.files)
     on_row = reporter.on_row(state_line)
-    job = partial(
-        measure_state, workload, formats, weights, chosen["verify"], backend_request, on_row
-    )
+    verify = chosen["verify"]
+    job = partial(measure_state, workload, formats, weights, verify, backend_request, on_row)
     reporter.finish(state_view(reporter.run(job, len(formats))))

@@ -6,13 +6,19 @@ from dataclasses import dataclass, field, replace
 
 from dtypesweep.backends.gpu.compiler import Compiler
 from dtypesweep.backends.gpu.driver import Target, TargetUnknown, driver_class
-from dtypesweep.backends.gpu.programs import catalogue
+from dtypesweep.backends.gpu.programs import programs_for
 from dtypesweep.backends.gpu.source import Program
 from dtypesweep.backends.vendors import VENDORS
 from dtypesweep.commands.outcome import Interrupted, Outcome
 from dtypesweep.errors import BackendError, BackendUnavailable, InputError
 from dtypesweep.formats.storage import Storage
+from dtypesweep.verify.operators import OPERATORS
 from dtypesweep.verify.verdict import Status
+
+# Variants are chosen for a device of this many processors.
+_PROCESSORS = 128
+# The smallest program, which belongs to no operator: it measures bandwidth.
+_STREAM = "stream"
 
 
 @dataclass(kw_only=True)
@@ -46,6 +52,18 @@ def parse_targets(names: Iterable[str]) -> list[Target]:
     return list(dict.fromkeys(map(_parse_target, parts)))
 
 
+def catalogue(target: Target, storages: Iterable[Storage]) -> dict[Program, str | None]:
+    """Lists every program that the published models need, with the first dtype that uses it."""
+    shapes = [_STREAM, *(shape for operator in OPERATORS.values() for shape in operator.shapes)]
+    programs = dict.fromkeys(programs_for(shapes, target, _PROCESSORS, "portable"))
+    for storage in storages:
+        shapes = [s for operator in OPERATORS.values() for s in operator.dtype_shapes(storage)]
+        for program in programs_for(shapes, target, _PROCESSORS, "portable"):
+            decodes = "FORMAT" in dict(program.definitions)
+            programs.setdefault(program, storage.dtype.name if decodes else None)
+    return programs
+
+
 def count_programs(targets: list[Target], storages: list[Storage]) -> int:
     return sum(len(catalogue(target, storages)) for target in targets)
 
@@ -62,7 +80,7 @@ def _compiler(target: Target) -> Compiler:
             f"no compiler for {target.name}: {error}; {driver.compiler_cure}"
         ) from error
     try:
-        compiler.get(Program.of("stream"))
+        compiler.get(Program.of(_STREAM))
     except BackendError as error:
         compiler.close()
         raise InputError(f"--arch {target.name}: {error}") from error
@@ -72,9 +90,8 @@ def _compiler(target: Target) -> Compiler:
 def _rows(
     compiler: Compiler, target: Target, program: Program, dtype: str | None
 ) -> list[KernelRow]:
-    variant = " ".join(
-        f"{k.lower()}={v}" for k, v in program.definitions if k not in ("FORMAT", "SCALING")
-    )
+    shown = ((k, value) for k, value in program.definitions if k not in ("FORMAT", "SCALING"))
+    variant = " ".join(f"{name.lower()}={value}" for name, value in shown)
     row = KernelRow(target=target.name, kernel=program.file, dtype=dtype, variant=variant)
     try:
         log = compiler.get(program).log

@@ -1,17 +1,16 @@
 """`doctor`: what each backend finds on this machine, and what to do about what it doesn't."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from dtypesweep.backends.base import DeviceFacts
 from dtypesweep.backends.select import open_named
 from dtypesweep.backends.survey import VendorSurvey, cache_folder
-from dtypesweep.backends.vendors import BACKENDS
+from dtypesweep.backends.vendors import BACKENDS, is_gpu
 from dtypesweep.commands.outcome import ROW_ERRORS, Outcome, describe_error
 from dtypesweep.errors import BackendUnavailable
-from dtypesweep.measure.evaluate import smoke_verdict
-from dtypesweep.measure.workload import WorkloadRequest
-from dtypesweep.models.blocks.smoke import run_smoke
+from dtypesweep.measure.request import WorkloadRequest
+from dtypesweep.measure.smoke import SmokeWorkload, smoke_verdict
 from dtypesweep.models.mounted import MountedWeights
 from dtypesweep.verify.verdict import Status
 
@@ -47,7 +46,7 @@ class DoctorReport(Outcome):
 
     @property
     def found_gpu(self) -> bool:
-        return any(row.backend != "cpu" and row.status != "skip" for row in self.results)
+        return any(is_gpu(row.backend) and row.status != "skip" for row in self.results)
 
 
 def _failed(row: Diagnosis, error: BaseException) -> Diagnosis:
@@ -58,12 +57,12 @@ def _failed(row: Diagnosis, error: BaseException) -> Diagnosis:
 
 def _exercise(row: Diagnosis, device: int | None) -> Diagnosis:
     """Runs the smoke block in int4, which compiles, encodes, launches and copies."""
-    workload = WorkloadRequest().load()
+    workload = SmokeWorkload.load(WorkloadRequest())
     model = workload.recipe.model("int4")
     try:
         with open_named(row.backend, device) as backend:
             row.device, row.versions = backend.identity.device, backend.identity.versions
-            output = run_smoke(MountedWeights(backend, model), workload.inputs)
+            output = workload.forward(MountedWeights(backend, model), workload.inputs)
     except ROW_ERRORS as error:
         return _failed(row, error)
     verdict = smoke_verdict(model, workload.inputs, output)
@@ -73,7 +72,7 @@ def _exercise(row: Diagnosis, device: int | None) -> Diagnosis:
 
 
 def _examine(name: str, report: DoctorReport) -> list[Diagnosis]:
-    if name == "cpu":
+    if not is_gpu(name):
         return [_exercise(Diagnosis(backend=name, library="NumPy"), None)]
     survey, row = VendorSurvey(name), Diagnosis(backend=name)
     report.warnings += survey.warnings()
@@ -86,10 +85,8 @@ def _examine(name: str, report: DoctorReport) -> list[Diagnosis]:
     except ROW_ERRORS as error:
         row.library = survey.library()
         return [_failed(row, error)]
-    return [
-        _exercise(Diagnosis(backend=name, library=survey.library(), device=facts), facts["index"])
-        for facts in devices
-    ]
+    row.library = survey.library()
+    return [_exercise(replace(row, device=facts, versions={}), facts["index"]) for facts in devices]
 
 
 def doctor() -> DoctorReport:

@@ -28,9 +28,8 @@ class Listing(Outcome):
 def _listed(dtype: DType) -> Listed:
     element = dtype.element
     scaling = dtype.scaling.description(element)
-    return Listed(
-        dtype.name, dtype.bits, dtype.extended, element.description, scaling, dtype.aliases
-    )
+    code = element.description
+    return Listed(dtype.name, dtype.bits, dtype.extended, code, scaling, dtype.aliases)
 
 
 def list_dtypes() -> Listing:

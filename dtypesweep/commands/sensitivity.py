@@ -11,8 +11,7 @@ from dtypesweep.commands.outcome import ROW_ERRORS, Outcome, describe_error, run
 from dtypesweep.errors import InputError
 from dtypesweep.formats.registry import DType
 from dtypesweep.measure import metrics
-from dtypesweep.measure.evaluate import Evaluation, evaluator
-from dtypesweep.measure.settings import Settings
+from dtypesweep.measure.evaluate import Evaluation
 from dtypesweep.measure.workload import Workload
 from dtypesweep.models.stored import StoredModel
 from dtypesweep.rounding.calibrator import Calibrator
@@ -65,8 +64,7 @@ def parts_of(workload: Workload, by: str) -> dict[str, list[str]]:
     master = workload.master
     if workload.shape[1] < 2:
         raise InputError("sensitivity needs --seq-len 2 or more")
-    if master.is_smoke:
-        raise InputError("sensitivity needs a language model: name one with --model")
+    workload.require_language("sensitivity")
     parts: dict[str, list[str]] = {}
     for name in master.tensors:
         if part := _part_of(master, name, by):
@@ -101,30 +99,22 @@ def sensitivity(
     master, storage = workload.master, workload.recipe.storage(dtype)
     parts = parts_of(workload, by)
     untouched = StoredModel.unrounded(master)
-    models = {
-        part: StoredModel(master, {**untouched.storages, **dict.fromkeys(names, storage)})
-        for part, names in parts.items()
-    }
-    settings: Settings = {**workload.settings, "dtype": dtype.name, "by": by, "verify": verify}
-    report = SensitivityReport(
-        source=master.source, settings=settings, warnings=list(workload.warnings)
-    )
+    rounded_alone = {part: dict.fromkeys(names, storage) for part, names in parts.items()}
+    models = {k: StoredModel(master, untouched.storages | v) for k, v in rounded_alone.items()}
+    report = SensitivityReport(**workload.described(dtype=dtype.name, by=by, verify=verify))
     with running(report, backend_request) as backend:
         if backend is None:
             return report
-        runner = evaluator(backend, workload, verify)
+        runner = workload.evaluator(backend, verify)
         runner.expect([models[ALL_MATRICES]])
-        if (master_scores := runner.run_master()) is not None:
-            report.master_perplexity = metrics.perplexity(master_scores)[0]
-            if doubt := metrics.chance_warning(master, report.master_perplexity):
-                report.warn(doubt)
-        calibrator, rounded = Calibrator(backend, master, workload.calibration), RoundedMatrices()
+        master_scores = runner.run_master()
+        report.master_perplexity = metrics.master_perplexity(master, master_scores, report.warn)
+        calibrator, rounded = Calibrator(backend, workload), RoundedMatrices()
         calibrator.round(models[ALL_MATRICES], rounded)
         for part, model in models.items():
             saved = untouched.model_bytes - model.model_bytes
-            row = PartRow(
-                part=part, tensors=len(parts[part]), bytes_saved=saved, fallbacks=model.fallbacks
-            )
+            count, fallbacks = len(parts[part]), model.fallbacks
+            row = PartRow(part=part, tensors=count, bytes_saved=saved, fallbacks=fallbacks)
             try:
                 _measure(row, runner.run(calibrator.round(model, rounded)), master_scores)
             except ROW_ERRORS as error:

@@ -10,8 +10,6 @@ from dtypesweep.errors import InputError
 from dtypesweep.formats.registry import DType, find_dtype
 from dtypesweep.formats.state import can_hold_state
 from dtypesweep.measure import metrics
-from dtypesweep.measure.evaluate import evaluator
-from dtypesweep.measure.settings import Settings
 from dtypesweep.measure.workload import Workload
 from dtypesweep.models.state_format import StateFormat
 from dtypesweep.rounding.calibrator import Calibrator
@@ -62,7 +60,7 @@ def state_formats(dtypes: list[DType], roundings: list[str], seed: int) -> list[
                 "each channel: name a dtype without blocks"
             )
     seeds = [seed if rounding == "stochastic" else None for rounding in roundings]
-    return [StateFormat(dtype, each) for dtype in dtypes for each in seeds]
+    return [StateFormat(dtype, drawn) for dtype in dtypes for drawn in seeds]
 
 
 def require_state(workload: Workload) -> None:
@@ -84,40 +82,27 @@ def measure_state(
     on_row: Callable[[StateRow], None] = lambda row: None,
 ) -> StateReport:
     master, architecture = workload.master, workload.master.architecture
-    settings: Settings = {**workload.settings, "weights": weights.name, "verify": verify}
-    report = StateReport(
-        source=master.source,
-        settings=settings,
-        warnings=list(workload.warnings),
-        master_state_bytes=StateFormat(find_dtype("float32")).nbytes(architecture),
-    )
+    described = workload.described(weights=weights.name, verify=verify)
+    unrounded = StateFormat(find_dtype("float32"))
+    report = StateReport(**described, master_state_bytes=unrounded.nbytes(architecture))
     with running(report, backend_request) as backend:
         if backend is None:
             return report
-        model = Calibrator(backend, master, workload.calibration).round(
-            workload.recipe.model(weights)
-        )
-        runner = evaluator(backend, workload, verify, baseline=model)
+        model = Calibrator(backend, workload).round(workload.recipe.model(weights))
+        runner = workload.evaluator(backend, verify, baseline=model)
         runner.expect([])
         sizes = {block.states for block in architecture.blocks(Recurrent)}
-        backend.expect(RoundedScanShape(each.storage, size) for each in formats for size in sizes)
-        if (master_scores := runner.run_master()) is not None:
-            report.master_perplexity = metrics.perplexity(master_scores)[0]
-            if doubt := metrics.chance_warning(master, report.master_perplexity):
-                report.warn(doubt)
-        for each in formats:
-            rounding = "nearest" if each.seed is None else "stochastic"
-            row = StateRow(
-                dtype=each.dtype.name,
-                rounding=rounding,
-                bits=each.dtype.bits,
-                state_bytes=each.nbytes(architecture),
-            )
+        backend.expect(RoundedScanShape(state.storage, size) for state in formats for size in sizes)
+        master_scores = runner.run_master()
+        report.master_perplexity = metrics.master_perplexity(master, master_scores, report.warn)
+        for state in formats:
+            rounding = "nearest" if state.seed is None else "stochastic"
+            dtype, size = state.dtype, state.nbytes(architecture)
+            row = StateRow(dtype=dtype.name, rounding=rounding, bits=dtype.bits, state_bytes=size)
             try:
-                evaluation = runner.run(model, each)
-                row = replace(
-                    row, **vars(metrics.language_metrics(evaluation.scores, master_scores))
-                )
+                evaluation = runner.run(model, state)
+                figures = metrics.language_metrics(evaluation.scores, master_scores)
+                row = replace(row, **vars(figures))
                 row.by_position = metrics.by_position(evaluation.scores)
                 row.status, row.message, row.kernel_error = evaluation.outcome
                 row.verified = evaluation.verdict.coverage if evaluation.verdict else None

@@ -5,10 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from dtypesweep.arrays import Array
-from dtypesweep.errors import InputError
 
-# What `--activations` takes.
-FLOAT32, LLAMA_CPP = "float32", "llama.cpp"
+LARGEST_FLOAT16 = 65504
 _LARGEST_CODE = np.float32(127)
 
 
@@ -32,12 +30,7 @@ Q8_1 = ActivationFormat(name="q8_1", block=32, float16_scale=True, float16_sum=T
 Q8_K = ActivationFormat(name="q8_k", block=256)
 FLOAT16 = ActivationFormat(name="float16")
 BFLOAT16 = ActivationFormat(name="bfloat16")
-ACTIVATION_FORMATS = {each.name: each for each in (Q8_0, Q8_1, Q8_K, FLOAT16, BFLOAT16)}
-
-
-def check_activations(choice: object) -> None:
-    if choice not in (FLOAT32, LLAMA_CPP):
-        raise InputError(f"activations must be {FLOAT32} or {LLAMA_CPP}, not {choice!r}")
+ACTIVATION_FORMATS = {kind.name: kind for kind in (Q8_0, Q8_1, Q8_K, FLOAT16, BFLOAT16)}
 
 
 def _to_bfloat16(x: Array) -> Array:

@@ -7,13 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dtypesweep.arrays import Array
-from dtypesweep.formats.elements import (
-    Element,
-    Minifloat,
-    NonLinear4,
-    ratio,
-    round_away,
-)
+from dtypesweep.formats.elements import Element, Minifloat, NonLinear4, ratio, round_away
 from dtypesweep.formats.packing import pack, unpack
 from dtypesweep.formats.scalings import Fitting, Scales, Scaling
 from dtypesweep.formats.search import GroupSearch, reciprocal
@@ -161,10 +155,8 @@ class TwoLevel(_HalfWords):
         groups = GroupSearch(element, rows, self.group, fitting.importance)
         if self.offset_bits:
             scale, offset = groups.scale_and_offset(most_offset=0)
-            found = [
-                self._units(scale, 0, 2**self.scale_bits - 1),
-                self._units(-offset, 0, 2**self.offset_bits - 1),
-            ]
+            most_scale, most_offset = 2**self.scale_bits - 1, 2**self.offset_bits - 1
+            found = [self._units(scale, 0, most_scale), self._units(-offset, 0, most_offset)]
         else:
             half = 2 ** (self.scale_bits - 1)
             found = [self._units(groups.scale(), -half, half - 1)]
@@ -215,17 +207,15 @@ class Fp8Scale(Scaling):
 
     def quantise(self, element: Element, rows: Array, fitting: Fitting) -> tuple[Array, Scales]:
         largest = np.float32(element.extreme_levels[1])
-        tensor_scale = np.abs(fitting.whole).max(keepdims=True).reshape(1) / (
-            largest * self._SCALE.largest
-        )
+        top = np.abs(fitting.whole).max(keepdims=True).reshape(1)
+        tensor_scale = top / (largest * self._SCALE.largest)
         short = -rows.shape[1] % self._GROUP
         padded = np.pad(rows, ((0, 0), (0, short)))
         grouped = padded.reshape(-1, self._GROUP)
         words = self._SCALE.nearest(ratio(np.abs(grouped).max(1) / largest, tensor_scale))
         if fitting.search:
-            importance = (
-                None if fitting.importance is None else np.pad(fitting.importance, (0, short))
-            )
+            given = fitting.importance
+            importance = None if given is None else np.pad(given, (0, short))
             # The search's squares would overflow, were the weights not brought near to 1.
             groups = GroupSearch(element, ratio(padded, tensor_scale), self._GROUP, importance)
             steps = np.array([0, -2, -1, 1, 2, 3, 4, 5], np.int16)[:, None]

@@ -39,9 +39,8 @@ class ArraySource:
         if given.dtype.kind in "cOSUMm" or given.dtype.names or given.size == 0:
             raise InputError(f"{name} must hold real numbers, and at least one")
         with np.errstate(over="ignore"):
-            self._array = given.astype(np.float32, copy=False).reshape(
-                -1, given.shape[-1] if given.ndim else 1
-            )
+            columns = given.shape[-1] if given.ndim else 1
+            self._array = given.astype(np.float32, copy=False).reshape(-1, columns)
         self.name = name
         self.shape = self._array.shape[0], self._array.shape[1]
         self.extremes = float(self._array.min()), float(self._array.max())
@@ -88,9 +87,8 @@ def matrix_shape(encoded: Encoded) -> tuple[int, int]:
 
 def scales_of(encoded: Encoded, rows: slice) -> Scales:
     rows = slice(None) if encoded.scale == "tensor" else rows
-    words, offsets = (
-        None if part is None else part[rows] for part in (encoded.scales, encoded.offsets)
-    )
+    parts = encoded.scales, encoded.offsets
+    words, offsets = (None if part is None else part[rows] for part in parts)
     return Scales(words, offsets, encoded.tensor_scale)
 
 
@@ -182,10 +180,8 @@ class Encoder:
 
         def gain(rows: slice) -> float:
             block = self._read(rows).reshape(1, 1, -1)
-            before, after = (
-                squared_error(block, round_trip(element, block, *ends)).item()
-                for ends in (self._whole, fitted)
-            )
+            trips = (round_trip(element, block, *ends) for ends in (self._whole, fitted))
+            before, after = (squared_error(block, rounded).item() for rounded in trips)
             return float(before - after)
 
         return fitted if sum(thread_map(gain, blocks)) > 0 else self._whole

@@ -38,12 +38,8 @@ def hash_tensor_scale(scale: float | None) -> MatrixHash:
 
 
 def hash_matrix(encoded: Encoded) -> MatrixHash:
-    return (
-        _hash_stream(encoded.packed),
-        _hash_elements(encoded.scales),
-        _hash_elements(encoded.offsets),
-        *hash_tensor_scale(encoded.tensor_scale),
-    )
+    scales, offsets = map(_hash_elements, (encoded.scales, encoded.offsets))
+    return _hash_stream(encoded.packed), scales, offsets, *hash_tensor_scale(encoded.tensor_scale)
 
 
 def weights_digest(matrices: Iterable[MatrixHash]) -> str:

@@ -34,10 +34,8 @@ def _regressed(element: Element, groups: Array, low: Array, high: Array) -> Rang
     energy = (values * values).sum(-1, keepdims=True)
     slope = (values * groups).sum(-1, keepdims=True) / np.where(energy == 0, 1, energy)
     slope = np.where(slope > 0, slope, 1)
-    return (
-        (low - value_centre) * slope + weight_centre,
-        (high - value_centre) * slope + weight_centre,
-    )
+    new_low, new_high = ((end - value_centre) * slope + weight_centre for end in (low, high))
+    return new_low, new_high
 
 
 def _centre(element: Element, groups: Array) -> Array:
@@ -58,9 +56,8 @@ def least_squares_range(
 
     def consider(candidate: Range) -> None:
         nonlocal best, least
-        new_low, new_high = (
-            np.clip(end, -SCALED_LIMIT, SCALED_LIMIT).astype(np.float32) for end in candidate
-        )
+        clipped = (np.clip(end, -SCALED_LIMIT, SCALED_LIMIT) for end in candidate)
+        new_low, new_high = (end.astype(np.float32) for end in clipped)
         error = squared_error(groups, round_trip(element, groups, new_low, new_high), importance)
         better = error < least
         least = np.where(better, error, least)

@@ -123,22 +123,18 @@ class ByRange(Scaling):
         if fitting.one_scale:
             return fitting.whole
         low, high = groups.min(-1, keepdims=True) + 0.0, groups.max(-1, keepdims=True) + 0.0
-        return (
-            least_squares_range(element, groups, low, high, weights)
-            if fitting.search
-            else (low, high)
-        )
+        if not fitting.search:
+            return low, high
+        return least_squares_range(element, groups, low, high, weights)
 
     def quantise(self, element: Element, rows: Array, fitting: Fitting) -> tuple[Array, Scales]:
         parts = [part for _, part in by_group(rows, fitting.group_width)]
         importances: list[Array | None] = [None] * len(parts)
         if fitting.importance is not None:
-            importances = [
-                part for _, part in by_group(fitting.importance[None], fitting.group_width)
-            ]
-        ranges = [
-            self._range(element, p, fitting, w) for p, w in zip(parts, importances, strict=True)
-        ]
+            grouped = by_group(fitting.importance[None], fitting.group_width)
+            importances = [part for _, part in grouped]
+        weighted = zip(parts, importances, strict=True)
+        ranges = [self._range(element, part, fitting, weights) for part, weights in weighted]
         codes = joined([element.codes(p, *ends) for p, ends in zip(parts, ranges, strict=True)])
         low, high = (joined(list(ends)) for ends in zip(*ranges, strict=True))
         words = element.scales(low, high) if element.scale_bytes else None

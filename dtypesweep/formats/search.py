@@ -121,13 +121,11 @@ class GroupSearch:
         for over in _AFFINE_OVERSHOOTS:
             scale = span / np.float32(top + over)
             # The overshoot goes at the top, or at the bottom.
-            found += [
-                regress(scale, low + scale * np.float32(over * share))
-                for share in (0, 1)[: 1 + bool(over)]
-            ]
+            for share in (0, 1)[: 1 + bool(over)]:
+                found.append(regress(scale, low + scale * np.float32(over * share)))
         scales, offsets, errors = np.array(found).swapaxes(0, 1)
         best = errors.argmin(0)[None]
-        scale, offset = (np.take_along_axis(each, best, 0)[0] for each in (scales, offsets))
+        scale, offset = (np.take_along_axis(tried, best, 0)[0] for tried in (scales, offsets))
         for _ in range(_REFINEMENTS):
             scale, offset, _error = regress(scale, offset)
         return scale, offset

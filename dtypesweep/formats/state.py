@@ -31,7 +31,7 @@ def round_state(element: Element, state: Array, uniform: Array | None) -> Array:
     """Each column is a channel. With random numbers from 0 to 1, the rounding is stochastic."""
     low, high, limit = state.min(0), state.max(0), value_limit(element)
     if not -limit <= low.min() <= high.max() <= limit:
-        state, low, high = (np.clip(each, -limit, limit) for each in (state, low, high))
+        state, low, high = (np.clip(values, -limit, limit) for values in (state, low, high))
     scale = element.scales(low, high) if element.scale_bytes else None
     if uniform is None:
         levels = element.levels(element.codes(state, low, high))

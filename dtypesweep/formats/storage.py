@@ -103,9 +103,8 @@ class Storage:
     def nbytes(self, rows: int, columns: int) -> int:
         words = math.prod(self.scale_shape(rows, columns))
         beside = words * (self.word_bytes + 4 * self.stores_offsets)
-        return (
-            -(-rows * columns * self.dtype.bits // 8) + beside + 4 * self.scaling.has_tensor_scale
-        )
+        codes = -(-rows * columns * self.dtype.bits // 8)
+        return codes + beside + 4 * self.scaling.has_tensor_scale
 
 
 MASTER = Storage.of("float32")

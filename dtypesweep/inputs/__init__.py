@@ -1,1 +1,1 @@
-"""Text, and the tokenizers that turn it into token ids."""
+"""Texts, chats and calibration windows, as token ids."""

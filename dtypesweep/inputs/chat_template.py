@@ -12,6 +12,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from dtypesweep.checkpoints.tokenizer import Tokenizer
 from dtypesweep.errors import InputError
+from dtypesweep.files import Json
 from dtypesweep.inputs.records import Chat
 
 # Some templates state the day. A fixed one keeps a text's tokens the same from run to run.
@@ -39,9 +40,8 @@ def _compiled(template: str) -> jinja2.Template:
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
     sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    return sandbox.from_string(
-        template, {"raise_exception": _refuse, "strftime_now": _TODAY.strftime}
-    )
+    helpers = {"raise_exception": _refuse, "strftime_now": _TODAY.strftime}
+    return sandbox.from_string(template, helpers)
 
 
 def render_chat(chat: Chat, tokenizer: Tokenizer) -> str:
@@ -52,12 +52,8 @@ def render_chat(chat: Chat, tokenizer: Tokenizer) -> str:
             f"{chat.place} is a chat, and {tokenizer.path} has no default chat template: "
             "put a chat_template.jinja beside it, or give records with a `text` field"
         )
-    variables = {
-        "messages": chat.messages,
-        "tools": chat.tools,
-        "documents": None,
-        "add_generation_prompt": False,
-    }
+    variables: Json = {"messages": chat.messages, "tools": chat.tools, "documents": None}
+    variables["add_generation_prompt"] = False
     try:
         return _compiled(templates[name]).render(tokenizer.named_tokens | variables)
     except Exception as error:  # a template can raise anything

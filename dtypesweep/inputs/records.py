@@ -52,11 +52,8 @@ def _chat(record: Json, place: str) -> Chat | None:
     if (system := record.get("system")) and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     tools = record.get("tools")
-    tools = (
-        next(iter(_values(tools, f"{place}, in `tools`").values()), None)
-        if tools and isinstance(tools, str)
-        else tools
-    )
+    if tools and isinstance(tools, str):
+        tools = next(iter(_values(tools, f"{place}, in `tools`").values()), None)
     return Chat(place=place, messages=messages, tools=tools if isinstance(tools, list) else None)
 
 

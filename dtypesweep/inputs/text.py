@@ -9,26 +9,13 @@ import numpy as np
 from dtypesweep.arrays import Array
 from dtypesweep.checkpoints.tokenizer import Tokenizer
 from dtypesweep.errors import InputError
-from dtypesweep.files import decoded, reading
+from dtypesweep.files import decoded, read_bytes
 from dtypesweep.inputs.records import Chat, passages_of
 
 STANDARD_INPUT = "-"
 _LARGEST_TEXT_BYTES = 64 << 20
 # No tokenizer averages this many characters a token, so what lies beyond cannot be scored.
 _CHARACTERS_PER_TOKEN = 64
-_EXPORT = "export its text as JSON Lines (.jsonl) with a `text` field"
-_NOT_TEXT = {
-    b"\x1f\x8b": "is compressed with gzip: unpack it first, as with gunzip",
-    b"\x28\xb5\x2f\xfd": "is compressed with zstd: unpack it first",
-    b"\xfd7zXZ\0": "is compressed with xz: unpack it first",
-    b"BZh91AY": "is compressed with bzip2: unpack it first",
-    b"PK\3\4": "is a zip archive or an office document: save its text as a .txt file",
-    b"%PDF-": "is a PDF: save its text as a .txt file",
-    b"PAR1": f"is a Parquet file: {_EXPORT}",
-    b"ARROW1\0": f"is an Arrow file: {_EXPORT}",
-    b"\xff\xff\xff\xff": f"is an Arrow file: {_EXPORT}",
-    b"version https://git-lfs": "is a Git LFS pointer, not the file itself: run `git lfs pull`",
-}
 
 
 @dataclass(frozen=True)
@@ -44,14 +31,7 @@ def read_text(path: str | os.PathLike[str]) -> Text:
     name = "standard input" if piped else os.fspath(path)
     if piped and sys.stdin is None:
         raise InputError("standard input is closed")
-    with reading(name), sys.stdin.buffer if piped else open(path, "rb") as file:
-        content = file.read(_LARGEST_TEXT_BYTES + 1)
-    for magic, complaint in _NOT_TEXT.items():
-        if content.startswith(magic):
-            raise InputError(f"{name} {complaint}")
-    if len(content) > _LARGEST_TEXT_BYTES:
-        raise InputError(f"{name} is past the limit of {_LARGEST_TEXT_BYTES >> 20} MiB for a text")
-    text = decoded(content, name)
+    text = decoded(read_bytes(name, _LARGEST_TEXT_BYTES, sys.stdin.buffer if piped else None), name)
     if "\0" in text:
         raise InputError(f"{name} is binary data, not text")
     passages = passages_of(text, name) if text.strip() else []
@@ -82,9 +62,8 @@ def _token_ids(text: Text, tokenizer: Tokenizer, max_tokens: int | None) -> Arra
         raise InputError(f"{text.name} holds text that is not Unicode: {error}") from error
     ids = tokenizer.encode(joined)
     # A chat template may write the prefix itself, and every window is given it anyway.
-    repeated = (
-        len(tokenizer.prefix) if tuple(ids[: len(tokenizer.prefix)]) == tokenizer.prefix else 0
-    )
+    prefix = tokenizer.prefix
+    repeated = len(prefix) if tuple(ids[: len(prefix)]) == prefix else 0
     return np.array(ids[repeated:][:max_tokens], np.int64)
 
 

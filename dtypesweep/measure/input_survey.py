@@ -8,16 +8,16 @@ import numpy as np
 
 from dtypesweep.arrays import Array
 from dtypesweep.backends.base import Backend
-from dtypesweep.backends.operators import Attend, Matrix, OperatorProxy, Operators, Tensor
-from dtypesweep.formats.activations import ActivationFormat, round_activations
-from dtypesweep.models.language import LanguageModel, Piece, Schedule, Watcher, hidden_passes
+from dtypesweep.backends.operators import Attend, Operators, Tensor
+from dtypesweep.formats.activations import LARGEST_FLOAT16, ActivationFormat, round_activations
+from dtypesweep.models.input_tap import InputTap
+from dtypesweep.models.language import Chunk, LanguageModel, Schedule, Watcher, hidden_passes
 from dtypesweep.models.mounted import MountedWeights
 from dtypesweep.models.stored import StoredModel
 from dtypesweep.parallel import row_blocks, thread_map
 
 # Other text may have inputs this many times larger.
 HEADROOM = 2
-LARGEST_FLOAT16 = 65504
 # Below this, not even a sum of 32 inputs nears the largest float16.
 _SAFE_INPUT = LARGEST_FLOAT16 / 32 / HEADROOM
 # Errors are summed over about this many tokens, and overflows are sought in all.
@@ -61,14 +61,13 @@ class SurveyedInputs:
 
     def _sums(self, x: Array) -> list[Array]:
         gaps = (round_activations(x, rounding) - x for rounding in self.errors)
-        return [np.square(each, dtype=np.float64).sum(0) for each in (x, *gaps)]
+        return [np.square(values, dtype=np.float64).sum(0) for values in (x, *gaps)]
 
     def error_table(self, formats: Sequence[ActivationFormat | None]) -> InputErrors:
         """None stands for float32, which has no error."""
         exact = np.zeros_like(self.squares)
-        return InputErrors(
-            self.squares, np.array([self.errors[k] if k else exact for k in formats])
-        )
+        errors = [self.errors[rounding] if rounding else exact for rounding in formats]
+        return InputErrors(self.squares, np.array(errors))
 
     def fault(self, rounding: ActivationFormat | None) -> str | None:
         """Says how the inputs lie outside the format's range, if they do."""
@@ -77,11 +76,9 @@ class SurveyedInputs:
         underflows = self.errors[rounding].sum() > _UNDERFLOW_SHARE * self.squares.sum()
         if not (underflows or rounding in self.overflowing):
             return None
-        return (
-            f"the inputs of {self._name}, of up to {self.largest:.3g}, "
-            f"{'overflow' if rounding in self.overflowing else 'underflow'} float16 "
-            f"as llama.cpp rounds them to {rounding.name}"
-        )
+        inputs = f"the inputs of {self._name}, of up to {self.largest:.3g},"
+        verb = "overflow" if rounding in self.overflowing else "underflow"
+        return f"{inputs} {verb} float16 as they are rounded to {rounding.name}"
 
 
 @dataclass(frozen=True)
@@ -91,14 +88,14 @@ class Survey:
     cached: dict[int, float] = field(default_factory=dict)
 
 
-class _Surveyor(Watcher, OperatorProxy):
+class _Surveyor(Watcher, InputTap):
     def __init__(self, weights: MountedWeights, survey: Survey) -> None:
         Watcher.__init__(self, weights.backend)
-        OperatorProxy.__init__(self, weights.backend)
-        self._weights, self._survey, self._layer = weights, survey, 0
+        InputTap.__init__(self, weights)
+        self._survey, self._layer = survey, 0
 
     @contextmanager
-    def layer(self, index: int, piece: Piece, x: Tensor) -> Iterator[Operators]:
+    def layer(self, index: int, chunk: Chunk, x: Tensor) -> Iterator[Operators]:
         self._layer = index
         yield self.operators
 
@@ -111,17 +108,6 @@ class _Surveyor(Watcher, OperatorProxy):
         if name in self._survey.inputs:
             self._survey.inputs[name].add(self._backend.read(x))
 
-    def linear(
-        self,
-        x: Tensor,
-        matrix: Matrix,
-        out: Tensor,
-        bias: Tensor | None = None,
-        residual: Tensor | None = None,
-    ) -> None:
-        self.add(self._weights.origin(matrix).master.name, x)
-        self._backend.linear(x, matrix, out, bias, residual)
-
 
 def survey_inputs(
     backend: Backend,
@@ -131,14 +117,11 @@ def survey_inputs(
 ) -> Survey:
     """`formats` has the formats to try for each matrix. One with no inputs comes back as zeros."""
     master, weights = model.master, MountedWeights(backend, model)
-    surveyed = {
-        name: SurveyedInputs(name, master.tensors[name].shape[1], each)
-        for name, each in formats.items()
-    }
+    surveyed = {k: SurveyedInputs(k, master.tensors[k].shape[1], formats[k]) for k in formats}
     surveyor = _Surveyor(weights, survey := Survey(surveyed))
     schedule = Schedule.of(backend, master.architecture, len(tokens), tokens.shape[1], None)
     with closing(hidden_passes(LanguageModel(weights, surveyor), schedule, tokens)) as passes:
         for one_pass, hidden in passes:
-            for piece in one_pass.pieces:
-                surveyor.add(master.head, hidden[one_pass.rows(piece), :])
+            for chunk in one_pass.chunks:
+                surveyor.add(master.head, hidden[one_pass.rows(chunk), :])
     return survey

@@ -1,6 +1,7 @@
 """Turns each token's scores, [windows, tokens], into the figures of a row."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -131,20 +132,28 @@ def by_position(scores: Array) -> list[Stretch]:
         stop = min(max(4, 2 * first), scored)
         stretch = scores[:, first:stop]
         error = np.sqrt(stretch["error_squares"].sum() / (stretch["master_squares"].sum() or 1))
-        stretches.append(
-            Stretch(first, stop - 1, float(stretch["kl"].clip(0).mean()), float(error))
-        )
+        kl = stretch["kl"].clip(0).mean()
+        stretches.append(Stretch(first, stop - 1, float(kl), float(error)))
         first = stop
     return stretches
 
 
-def chance_warning(master: Master, perplexity: float | None) -> str | None:
+def is_chance(master: Master, perplexity: float) -> bool:
     """Rounding a model that predicts nothing says nothing about the formats."""
-    vocabulary = master.architecture.vocabulary
-    if perplexity is None or (perplexity < _SHARE_OF_CHANCE * vocabulary and not master.random):
-        return None
-    cause = "its weights are random" if master.random else "check the tokenizer, text and config"
-    return (
-        f"the master is no better than chance (perplexity {perplexity:.6g} with a vocabulary of "
-        f"{vocabulary}), so no choice should rest on this run: {cause}"
-    )
+    return master.random or not perplexity < _SHARE_OF_CHANCE * master.architecture.vocabulary
+
+
+def master_perplexity(
+    master: Master, scores: Array | None, warn: Callable[[str], None]
+) -> float | None:
+    """Only a text has master scores."""
+    value = None if scores is None else perplexity(scores)[0]
+    if value is not None and is_chance(master, value):
+        cause = (
+            "its weights are random" if master.random else "check the tokenizer, text and config"
+        )
+        warn(
+            f"the master is no better than chance (perplexity {value:.6g} with a vocabulary of "
+            f"{master.architecture.vocabulary}), so no choice should rest on this run: {cause}"
+        )
+    return value

@@ -1,4 +1,4 @@
-"""A language model, run layer by layer over pieces of the input, so that memory stays bounded."""
+"""A language model, run layer by layer over chunks of the input, so that memory stays bounded."""
 
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -15,13 +15,13 @@ from dtypesweep.parallel import spans
 from dtypesweep.spec.architecture import Architecture
 from dtypesweep.spec.blocks import Recurrent
 
-# Floats of hidden state in a pass, and of recurrent state in a piece.
+# Floats of hidden state in a pass, and of recurrent state in a chunk.
 PASS_ELEMENTS = 1 << 26
 _STATE_ELEMENTS = 1 << 26
 
 
 @dataclass(frozen=True)
-class Piece:
+class Chunk:
     """Tokens that go through a layer at once: whole windows, or a stretch of one."""
 
     start: int
@@ -32,16 +32,16 @@ class Piece:
 
 @dataclass(frozen=True)
 class Pass:
-    """Pieces that go through every layer while each is mounted once."""
+    """Chunks that go through every layer while each is mounted once."""
 
-    pieces: tuple[Piece, ...]
+    chunks: tuple[Chunk, ...]
 
     @property
     def tokens(self) -> slice:
-        return slice(self.pieces[0].start, self.pieces[-1].stop)
+        return slice(self.chunks[0].start, self.chunks[-1].stop)
 
-    def rows(self, piece: Piece) -> slice:
-        return slice(piece.start - self.tokens.start, piece.stop - self.tokens.start)
+    def rows(self, chunk: Chunk) -> slice:
+        return slice(chunk.start - self.tokens.start, chunk.stop - self.tokens.start)
 
 
 @dataclass(frozen=True)
@@ -59,27 +59,27 @@ class Schedule:
         length: int,
         batch: int | None,
     ) -> "Schedule":
-        most = backend.piece_tokens
+        most = backend.chunk_tokens
         if length > most:
-            pieces = [
-                Piece(part.start, part.stop, 1, part.start == start)
+            chunks = [
+                Chunk(part.start, part.stop, 1, part.start == start)
                 for start in range(0, windows * length, length)
                 for part in spans(start + length, most, start)
             ]
         else:
             states = max((b.inner * b.states for b in architecture.blocks(Recurrent)), default=1)
             fitting = min(most // length, max(1, _STATE_ELEMENTS // states))
-            pieces = [
-                Piece(span.start * length, span.stop * length, span.stop - span.start)
+            chunks = [
+                Chunk(span.start * length, span.stop * length, span.stop - span.start)
                 for span in spans(windows, min(batch or fitting, fitting))
             ]
-        in_a_pass = max(1, PASS_ELEMENTS // architecture.width // pieces[0].stop)
-        passes = (Pass(tuple(pieces[span])) for span in spans(len(pieces), in_a_pass))
+        in_a_pass = max(1, PASS_ELEMENTS // architecture.width // chunks[0].stop)
+        passes = (Pass(tuple(chunks[span])) for span in spans(len(chunks), in_a_pass))
         return cls(tuple(passes), length > most)
 
     @property
-    def pieces(self) -> list[Piece]:
-        return [piece for one_pass in self.passes for piece in one_pass.pieces]
+    def chunks(self) -> list[Chunk]:
+        return [chunk for one_pass in self.passes for chunk in one_pass.chunks]
 
 
 class Watcher:
@@ -88,11 +88,11 @@ class Watcher:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
 
-    def outside_layers(self, piece: Piece) -> Operators:
+    def outside_layers(self, chunk: Chunk) -> Operators:
         """Gives the operators for the embedding, the final norm and the head."""
         return self._backend
 
-    def layer(self, index: int, piece: Piece, x: Tensor) -> AbstractContextManager[Operators]:
+    def layer(self, index: int, chunk: Chunk, x: Tensor) -> AbstractContextManager[Operators]:
         """Gives a context within which the layer runs on `x`, in place."""
         return nullcontext(self._backend)
 
@@ -126,31 +126,31 @@ class LanguageModel:
         if architecture.logit_factor != 1:
             ops.scale_add(x, architecture.logit_factor, None, x)
 
-    def _run_layer(self, index: int, piece: Piece, x: Tensor, state: LayerState | None) -> None:
-        with self.backend.scope(), self.watcher.layer(index, piece, x) as ops:
-            layer, window = self.architecture.layers[index], x.shape[0] // piece.sequences
-            state = state or LayerState.empty(ops, layer, piece.sequences, window)
-            if piece.fresh:
+    def _run_layer(self, index: int, chunk: Chunk, x: Tensor, state: LayerState | None) -> None:
+        with self.backend.scope(), self.watcher.layer(index, chunk, x) as ops:
+            layer, window = self.architecture.layers[index], x.shape[0] // chunk.sequences
+            state = state or LayerState.empty(ops, layer, chunk.sequences, window)
+            if chunk.fresh:
                 state.reset(ops)
             if self._state_format:
-                state = replace(state, rounding=self._state_format.rounding(index, piece.start))
+                state = replace(state, rounding=self._state_format.rounding(index, chunk.start))
             run_layer(ops, self.weights, index, x, state)
 
     def hidden(self, ids: Tensor, one_pass: Pass, states: list[LayerState] | None = None) -> Tensor:
         """Gives what the head takes, for a pass. `ids` is an uploaded column."""
         architecture, outside = self.architecture, self.watcher.outside_layers
         x = self.backend.empty(ids.shape[0], architecture.width)
-        pieces = [(piece, x[one_pass.rows(piece), :]) for piece in one_pass.pieces]
+        chunks = [(chunk, x[one_pass.rows(chunk), :]) for chunk in one_pass.chunks]
         with self.weights.holding([architecture.embedding]):
-            for piece, rows in pieces:
-                self.embed(outside(piece), ids[one_pass.rows(piece), :], rows)
+            for chunk, rows in chunks:
+                self.embed(outside(chunk), ids[one_pass.rows(chunk), :], rows)
         for index in range(architecture.depth):
             with self.weights.holding_layer(index):
-                for piece, rows in pieces:
-                    self._run_layer(index, piece, rows, states[index] if states else None)
+                for chunk, rows in chunks:
+                    self._run_layer(index, chunk, rows, states[index] if states else None)
         with self.weights.holding([architecture.final_norm]):
-            for piece, rows in pieces:
-                self.finish(outside(piece), rows)
+            for chunk, rows in chunks:
+                self.finish(outside(chunk), rows)
         return x
 
     def holding_head(self) -> AbstractContextManager[None]:
@@ -161,14 +161,14 @@ class LanguageModel:
         head = self._master.head
         ops.linear(self.weights.rounded_inputs(ops, hidden, head), self.weights.matrices[head], out)
 
-    def logit_blocks(self, one_pass: Pass) -> Iterator[tuple[Piece, slice]]:
+    def logit_blocks(self, one_pass: Pass) -> Iterator[tuple[Chunk, slice]]:
         """Cuts the rows of a pass into blocks whose logits fit in memory."""
         most = max(1, self.backend.logit_elements // self.architecture.vocabulary)
-        for piece in one_pass.pieces:
-            rows = one_pass.rows(piece)
+        for chunk in one_pass.chunks:
+            rows = one_pass.rows(chunk)
             blocks = -(-(rows.stop - rows.start) // most)
             for block in spans(rows.stop, -(-(rows.stop - rows.start) // blocks), rows.start):
-                yield piece, block
+                yield chunk, block
 
 
 def hidden_passes(

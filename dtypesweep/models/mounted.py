@@ -56,9 +56,8 @@ class MountedWeights:
     def holding_layer(self, index: int) -> AbstractContextManager[None]:
         """Leaves out the experts, which are mounted one at a time, as tokens need them."""
         master = self.model.master
-        return self.holding(
-            n for n in master.layer(index).values() if master.spec(n).expert is None
-        )
+        names = master.layer(index).values()
+        return self.holding(name for name in names if master.spec(name).expert is None)
 
     def rounded_inputs(self, ops: Operators, x: Tensor, name: str) -> Tensor:
         """Gives `x` as the matrix of this name takes it."""
@@ -75,7 +74,6 @@ class MountedWeights:
         names = self.model.master.matrices
         for name in (name for name in names if name not in self._hashes):
             with self.backend.scope():
-                self._hashes[name] = self.backend.hash_matrix(
-                    self.backend.mount(self.model.matrix(name))
-                )
+                matrix = self.backend.mount(self.model.matrix(name))
+                self._hashes[name] = self.backend.hash_matrix(matrix)
         return weights_digest(self._hashes[name] for name in names)

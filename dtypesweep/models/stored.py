@@ -50,10 +50,7 @@ class StoredModel:
     ) -> None:
         self.master, self._asked, self._rounded = master, storages, rounded
         self.activations = activations or {}
-        self.storages = {
-            name: storage.for_columns(master.tensors[name].shape[1])
-            for name, storage in storages.items()
-        }
+        self.storages = {k: storages[k].for_columns(master.tensors[k].shape[1]) for k in storages}
 
     def with_rounded(self, rounded: Rounded) -> "StoredModel":
         return StoredModel(self.master, self._asked, rounded, self.activations)
@@ -67,9 +64,8 @@ class StoredModel:
 
     @property
     def needing_calibration(self) -> dict[str, Storage]:
-        return {
-            k: v for k, v in self.storages.items() if v.fit == "gptq" and self.master.spec(k).swept
-        }
+        calibrated = (name for name, storage in self.storages.items() if storage.fit == "gptq")
+        return {name: self.storages[name] for name in calibrated if self.master.spec(name).swept}
 
     def matrix(self, name: str) -> StoredMatrix:
         tensor, storage = self.master.tensors[name], self.storages[name]
@@ -136,7 +132,7 @@ def _matches(name: str, pattern: str) -> bool:
     """A pattern may match any run of a name's parts, such as `dt_proj` or `layers.0`."""
     # A kind, as reports show it, matches too; and so does the name of Granite's stack of experts.
     names = name, kind_of(name), re.sub(r"(?<=_moe)\.experts\.\d+", "", name)
-    return any(fnmatchcase(f".{each}.", f"*.{pattern}.*") for each in names)
+    return any(fnmatchcase(f".{alias}.", f"*.{pattern}.*") for alias in names)
 
 
 def _pairs(overrides: object) -> list[tuple[str, str]]:
@@ -162,9 +158,8 @@ class Recipe:
         overrides: Mapping[str, str] | Iterable[tuple[str, str]] = (),
     ) -> None:
         self.master, self.fit = master, fit
-        default = "tensor" if master.is_smoke else "group:128"
-        self.scale = parse_scale(default if scale is None else scale)
-        self.held: dict[str, DType] = {}
+        self.scale = parse_scale("group:128" if scale is None else scale)
+        self.overridden: dict[str, DType] = {}
         self.overrides = _pairs(overrides)
         for pattern, dtype in self.overrides:
             names = [name for name in master.matrices if _matches(name, pattern)]
@@ -174,7 +169,7 @@ class Recipe:
                     f"{option('overrides')}: {pattern!r} matches no matrix. There are {kinds}, "
                     "and whole layers such as layers.0; every other tensor is float32 already."
                 )
-            self.held |= dict.fromkeys(names, find_dtype(dtype))
+            self.overridden |= dict.fromkeys(names, find_dtype(dtype))
 
     def storage(self, dtype: DType | str) -> Storage:
         return Storage.of(dtype, self.scale, self.fit)
@@ -182,7 +177,7 @@ class Recipe:
     def asked(self, dtype: DType | str) -> dict[str, Storage]:
         """Gives each matrix's storage, before any falls back."""
         storages = dict.fromkeys(self.master.matrices, self.storage(dtype))
-        return storages | {name: self.storage(held) for name, held in self.held.items()}
+        return storages | {name: self.storage(other) for name, other in self.overridden.items()}
 
     def model(self, dtype: DType | str) -> StoredModel:
         return StoredModel(self.master, self.asked(dtype))

@@ -84,9 +84,8 @@ def _mamba2(x: Array, w: Weights, block: Mamba2) -> Array:
     z, ubc, delta = np.split(projected, [block.inner, -block.heads], axis=1)
     u, b, c = np.split(_conv(ubc, w, block.taps), [block.inner, -all_states], axis=1)
     step = step_sizes(delta, w["dt_bias"], block.delta_limit)  # [T, heads]
-    y, _ = recurrence(
-        u, step, w["A_log"].reshape(-1, 1), b, c, np.zeros((block.inner, block.states))
-    )
+    state = np.zeros((block.inner, block.states))
+    y, _ = recurrence(u, step, w["A_log"].reshape(-1, 1), b, c, state)
     y = skip_and_gate(y, u, w["D"], None)
     if block.norm == "before_gate":
         y = rmsnorm(y, w["norm.weight"], epsilon, block.groups)
@@ -97,14 +96,12 @@ def _mamba2(x: Array, w: Weights, block: Mamba2) -> Array:
 
 
 def _attention(x: Array, w: Weights, block: Attention) -> Array:
-    turn = block.head_width, block.rotated, block.rotated, 0, block.base, block.rope_scaling
-    q, k = (rotary(w.project(x, name), *turn) for name in ("q_proj", "k_proj"))
-    by_kv_head = (np.split(each, block.kv_heads, axis=1) for each in (q, k, w.project(x, "v_proj")))
+    rope = block.head_width, block.rotated, block.rotated, 0, block.base, block.rope_scaling
+    q, k = (rotary(w.project(x, name), *rope) for name in ("q_proj", "k_proj"))
+    by_kv_head = (np.split(m, block.kv_heads, axis=1) for m in (q, k, w.project(x, "v_proj")))
     positions = np.arange(len(x))
-    y = [
-        operators.attention(q, k, v, positions, block.scale)
-        for q, k, v in zip(*by_kv_head, strict=True)
-    ]
+    heads = zip(*by_kv_head, strict=True)
+    y = [operators.attention(q, k, v, positions, block.scale) for q, k, v in heads]
     return w.project(np.hstack(y), "o_proj")
 
 
@@ -117,9 +114,8 @@ def _mlp(x: Array, w: Weights, block: Mlp) -> Array:
 
 
 def _experts(x: Array, w: Weights, block: Experts, favoured: Array | None) -> Array:
-    shares = routing.shares(
-        w.project(x, block.router), w.get(block.correction), block.routing, favoured
-    )
+    logits = w.project(x, block.router)
+    shares = routing.shares(logits, w.get(block.correction), block.routing, favoured)
     x = w.project(x, "fc1_latent_proj") if block.latent else x
     y = np.zeros(x.shape)
     for expert in np.flatnonzero(shares.any(0)):

@@ -27,11 +27,8 @@ def rounded(
     if is_scaled:
         offset = h.min(1, keepdims=True) if levels[0] == 0 else offset
         scale = np.abs(h - offset).max(1, keepdims=True) / levels[-1]
-    x = np.clip(
-        (h + shift - offset) / np.where(scale == 0, 1, scale),
-        max(levels[0], -levels[-1]),
-        levels[-1],
-    )
+    x = (h + shift - offset) / np.where(scale == 0, 1, scale)
+    x = np.clip(x, max(levels[0], -levels[-1]), levels[-1])
     place = np.clip(np.searchsorted(levels, x), 1, len(levels) - 1)
     below, above = levels[place - 1], levels[place]
     values: Array = np.where(uniform * (above - below) < x - below, above, below) * scale + offset

@@ -1,22 +1,13 @@
 """How `bench` looks."""
 
+from dtypesweep.backends.vendors import is_gpu
 from dtypesweep.commands.bench.command import BenchReport, BenchRow
-from dtypesweep.report.sweep_view import describe_settings, split_tables, weights_note
-from dtypesweep.report.view import (
-    ABSENT,
-    VERDICT,
-    Column,
-    View,
-    ending,
-    fallback_notes,
-    fallback_words,
-    figure,
-    label,
-    pairs,
-    problems,
-    verdict,
-    where,
-)
+from dtypesweep.report.columns import ABSENT, VERDICT, figure, label
+from dtypesweep.report.headings import describe_settings, where
+from dtypesweep.report.lines import fallback_words, pairs, verdict
+from dtypesweep.report.notes import ending, fallback_notes, problems, weights_note
+from dtypesweep.report.sweep_view import split_tables
+from dtypesweep.report.view import Column, View
 
 
 def _duration(seconds: float | None) -> str:
@@ -35,7 +26,7 @@ def bench_line(row: BenchRow) -> str:
 
 def bench_title(report: BenchReport) -> str:
     subject = describe_settings(report) if "scale" in report.settings else report.source
-    kernels = "" if report.backend == "cpu" else f", {report.kernels} kernels"
+    kernels = f", {report.kernels} kernels" if is_gpu(report.backend) else ""
     return f"{subject}, on {where(report)}{kernels}"
 
 

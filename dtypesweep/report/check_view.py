@@ -3,20 +3,11 @@
 from collections import Counter
 
 from dtypesweep.commands.check.records import CheckedDevice, CheckReport, CheckRow
-from dtypesweep.report.view import (
-    VERDICT,
-    Column,
-    Table,
-    TestCase,
-    View,
-    dtype_counts,
-    ending,
-    figure,
-    label,
-    other_counts,
-    pairs,
-    where,
-)
+from dtypesweep.report.columns import VERDICT, figure, label
+from dtypesweep.report.headings import where
+from dtypesweep.report.lines import dtype_counts, other_counts, pairs
+from dtypesweep.report.notes import ending
+from dtypesweep.report.view import Column, Table, TestCase, View
 
 
 def check_line(row: CheckRow, name_device: bool) -> str:
@@ -77,11 +68,8 @@ def _properties(report: CheckReport, name_devices: bool) -> dict[str, object]:
 
 def check_view(report: CheckReport, name_devices: bool) -> View:
     rows = report.results
-    columns: list[Column[CheckRow]] = [
-        VERDICT,
-        *[label("device", "device")] * name_devices,
-        label("check", "name"),
-    ]
+    columns: list[Column[CheckRow]] = [VERDICT, *[label("device", "device")] * name_devices]
+    columns.append(label("check", "name"))
     closing = _summary(report, name_devices) if report.backend else []
     closing += ([f"FAIL: {report.failure}"] if report.failure else []) + ending(report)
     failures = [check_line(row, name_devices) for row in rows if row.status in ("fail", "error")]

@@ -4,17 +4,9 @@ from collections import Counter
 
 from dtypesweep.commands.compare.records import CompareReport, Comparison
 from dtypesweep.files import Json
-from dtypesweep.report.view import (
-    VERDICT,
-    Column,
-    Table,
-    TestCase,
-    View,
-    figure,
-    label,
-    pairs,
-    verdict,
-)
+from dtypesweep.report.columns import VERDICT, figure, label
+from dtypesweep.report.lines import pairs, verdict
+from dtypesweep.report.view import Column, Table, TestCase, View
 
 
 def _side(letter: str, side: Json) -> str:
@@ -46,15 +38,11 @@ def compare_view(report: CompareReport) -> View:
         "bench": [figure("slower by, %", "slowdown_percent", "+.1f")],
     }
     name = label("dtype" if compared == "sweep" else compared, "name")
-    columns: list[Column[Comparison]] = [
-        name,
-        VERDICT,
-        *figures.get(compared, []),
-        label("difference", "message"),
-    ]
+    columns: list[Column[Comparison]] = [name, VERDICT, *figures.get(compared, [])]
+    columns.append(label("difference", "message"))
     # Of a thousand checks, only those that changed or still fail are worth reading.
     shown = [r for r in rows if compared != "check" or r.status not in ("same", "new") or r.message]
-    closing = [_side(*each) for each in zip("AB", report.sides, strict=True)] + [_summary(report)]
+    closing = [_side(*side) for side in zip("AB", report.sides, strict=True)] + [_summary(report)]
     cases = [
         TestCase(compared, row.name, "fail" if row.is_regression else "pass", verdict(row))
         for row in rows

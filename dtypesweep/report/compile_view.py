@@ -1,17 +1,10 @@
 """How `compile` looks."""
 
 from dtypesweep.commands.compile import CompileReport, KernelRow
-from dtypesweep.report.view import (
-    Column,
-    Table,
-    View,
-    ending,
-    figure,
-    label,
-    pairs,
-    problems,
-    verdict,
-)
+from dtypesweep.report.columns import figure, label
+from dtypesweep.report.lines import pairs, verdict
+from dtypesweep.report.notes import ending, problems
+from dtypesweep.report.view import Column, Table, View
 
 
 def _kernel_line(row: KernelRow) -> str:

@@ -1,10 +1,8 @@
 """How `doctor` looks."""
 
 from dtypesweep.commands.doctor import Diagnosis, DoctorReport
-from dtypesweep.report.view import (
-    View,
-    size,
-)
+from dtypesweep.report.columns import size
+from dtypesweep.report.view import View
 
 
 def _diagnosis_lines(row: Diagnosis) -> list[str]:

@@ -3,17 +3,16 @@
 from collections import Counter
 from xml.etree import ElementTree
 
+from dtypesweep.report.notes import ending
 from dtypesweep.report.render import printable
-from dtypesweep.report.view import TestCase, View, ending
+from dtypesweep.report.view import TestCase, View
 
 _TAGS = {"fail": "failure", "error": "error", "skip": "skipped"}
 
 
 def junit(view: View) -> str:
-    outcome, suite = (
-        view.outcome,
-        ElementTree.Element("testsuite", name=f"dtypesweep {view.command}"),
-    )
+    outcome = view.outcome
+    suite = ElementTree.Element("testsuite", name=f"dtypesweep {view.command}")
     facts = [*(view.properties | outcome.versions).items()]
     properties = ElementTree.SubElement(suite, "properties")
     for name, value in [*facts, *(("warning", text) for text in outcome.warnings)]:

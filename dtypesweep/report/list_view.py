@@ -2,8 +2,9 @@
 
 from dtypesweep.commands.list_dtypes import Listed, Listing
 from dtypesweep.formats.registry import set_of
+from dtypesweep.report.columns import figure, label
 from dtypesweep.report.sweep_view import split_tables
-from dtypesweep.report.view import Column, View, figure, label
+from dtypesweep.report.view import Column, View
 
 
 def list_view(listing: Listing) -> View:

@@ -22,12 +22,12 @@ from dtypesweep.formats.registry import set_of
 from dtypesweep.formats.storage import Storage
 from dtypesweep.measure.metrics import Stretch
 from dtypesweep.report.bench_view import bench_title
+from dtypesweep.report.columns import size
+from dtypesweep.report.headings import describe_settings
 from dtypesweep.report.quantize_view import quantize_title
 from dtypesweep.report.render import printable
 from dtypesweep.report.sensitivity_view import sensitivity_title
 from dtypesweep.report.state_view import state_title
-from dtypesweep.report.sweep_view import describe_settings
-from dtypesweep.report.view import size
 from dtypesweep.spec.tensors import kind_of, layer_of
 
 _BLUE, _GREY, _ORANGE = "#1f5fa8", "#6b7078", "#d9730d"
@@ -99,12 +99,8 @@ def _quality_panel(axes: Axes, points: Points, report: Report) -> None:
         return _ORANGE if is_recommended(point) else _BLUE if point in unbeaten else _GREY
 
     for point, same in points.items():
-        axes.plot(
-            *point,
-            "s" if same[0].file else "D" if same[0].extended else "o",
-            color=colour(point),
-            ms=5,
-        )
+        marker = "s" if same[0].file else "D" if same[0].extended else "o"
+        axes.plot(*point, marker, color=colour(point), ms=5)
     low, high = map(math.log, axes.get_ylim())
     heights = [(math.log(y) - low) / (high - low) for _, y in points]
     gap = min(0.04, 0.97 / len(points))
@@ -199,14 +195,13 @@ def _sensitivity(report: SensitivityReport) -> Figure | None:
     for row in sorted(rows, key=lambda row: -(row.kl or 0))[:_MOST_CURVES]:
         colour = "black" if row.part == ALL_MATRICES else None
         growth.plot(*_curve(row.by_position), "o-", ms=3, label=row.part, color=colour)
-    _finish_growth(
-        growth, "KL by position" + f", worst {_MOST_CURVES}" * (len(rows) > _MOST_CURVES)
-    )
+    worst = f", worst {_MOST_CURVES}" * (len(rows) > _MOST_CURVES)
+    _finish_growth(growth, f"KL by position{worst}")
     return figure
 
 
 def _curve(stretches: list[Stretch]) -> tuple[list[int], list[float]]:
-    return [each.last + 1 for each in stretches], [max(each.kl, 1e-12) for each in stretches]
+    return [part.last + 1 for part in stretches], [max(part.kl, 1e-12) for part in stretches]
 
 
 def _finish_growth(axes: Axes, title: str) -> None:
@@ -238,19 +233,15 @@ def _mix(report: QuantizeReport) -> Figure | None:
         return None
     kinds = list(dict.fromkeys(map(kind_of, report.plan)))
     dtypes = sorted(set(report.plan.values()), key=lambda name: Storage.of(name).nbytes(1, 256))
-    colours = dict(
-        zip(dtypes, colormaps["viridis"](np.linspace(0.1, 0.95, len(dtypes))), strict=True)
-    )
+    shades = colormaps["viridis"](np.linspace(0.1, 0.95, len(dtypes)))
+    colours = dict(zip(dtypes, shades, strict=True))
     layers = 1 + max(layer_of(name) or 0 for name in report.plan)
     row = report.results[0]
-    summary = (
-        f"{size(row.file_bytes or 0)}, {row.bits_per_weight:.2f} bits a weight, KL {row.kl:.3g}"
-    )
+    bits = f"{row.bits_per_weight:.2f} bits a weight"
+    summary = f"{size(row.file_bytes or 0)}, {bits}, KL {row.kl:.3g}"
     figure = _figure(f"{summary}: {quantize_title(report)}", report, 0)
     axes = figure.subplots()
-    cells = {
-        (layer_of(name), kinds.index(kind_of(name))): dtype for name, dtype in report.plan.items()
-    }
+    cells = {(layer_of(k), kinds.index(kind_of(k))): dtype for k, dtype in report.plan.items()}
     for (layer, place), dtype in cells.items():
         start, width = (0, layers) if layer is None else (layer, 1)
         axes.barh(place, width, 0.9, start - 0.5, color=colours[dtype], edgecolor="white")

@@ -28,5 +28,5 @@ def position_table(names: Sequence[Column[Measured]], rows: Sequence[Measured]) 
         title, optional = f"{stretch.first}-{stretch.last}", stretch is not stretches[-1]
         return Column(title, lambda row: f"{row.by_position[index].kl:.1e}", optional=optional)
 
-    columns = [*names, *(column(*each) for each in enumerate(stretches))]
+    columns = [*names, *(column(*numbered) for numbered in enumerate(stretches))]
     return Table.of(columns, measured, "KL by position in the window:")

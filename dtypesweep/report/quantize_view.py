@@ -6,24 +6,11 @@ from dataclasses import dataclass
 
 from dtypesweep.commands.quantize.records import QuantizeReport
 from dtypesweep.commands.sweep.records import Row
-from dtypesweep.report.sweep_view import (
-    after_bos,
-    coverage_note,
-    row_columns,
-    row_line,
-    weights_note,
-)
-from dtypesweep.report.view import (
-    Column,
-    Table,
-    View,
-    ending,
-    fallback_notes,
-    label,
-    problems,
-    size,
-    where,
-)
+from dtypesweep.report import notes
+from dtypesweep.report.columns import label, size
+from dtypesweep.report.headings import after_bos, where
+from dtypesweep.report.sweep_view import row_columns, row_line
+from dtypesweep.report.view import Column, Table, View
 from dtypesweep.spec.tensors import kind_of, layer_of
 
 
@@ -67,44 +54,35 @@ def _verdict(report: QuantizeReport) -> list[str]:
             # Rounded up, so that the figure that is shown can be met.
             step = 10.0 ** (math.floor(math.log10(nearest["max_kl"])) - 2)
             budget = f"--max-kl {math.ceil(1.01 * nearest['max_kl'] / step) * step:.3g}"
-        return [
-            f"Not saved: no file is within that budget. The nearest that can be met is {budget}"
-        ]
+        nearest_met = f"The nearest that can be met is {budget}"
+        return [f"Not saved: no file is within that budget. {nearest_met}"]
     if report.path is None or report.file_bytes is None:
         return ["Not saved."] if report.backend else []
-    return [
-        f"Saved {report.path}: {report.file_bytes:,} bytes, KL {report.results[0].kl:.3g}",
-        f"Run it with: {shlex.join(report.run_command or [])}",
-    ]
+    saved = f"Saved {report.path}: {report.file_bytes:,} bytes, KL {report.results[0].kl:.3g}"
+    return [saved, f"Run it with: {shlex.join(report.run_command or [])}"]
 
 
 def quantize_title(report: QuantizeReport) -> str:
     settings = report.settings
     kind = "sampled " if str(settings["text"]).startswith("seed:") else ""
-    scored = (
-        f"scored on {settings['windows']} × {settings['seq_len']} {kind}tokens{after_bos(report)}"
-    )
+    scored = f"scored on {settings['windows']} × {settings['seq_len']} {kind}tokens"
+    scored += after_bos(report)
     scored += f" with {settings['activations']} activations"
-    return (
-        f"{report.source}, fit {settings['fit']}, calibration {settings['calibration']}, {scored}"
-    )
+    rounded = f"fit {settings['fit']}, calibration {settings['calibration']}"
+    return f"{report.source}, {rounded}, {scored}"
 
 
 def quantize_view(report: QuantizeReport) -> View:
     shares, rows = _shares(report), report.results
-    columns: list[Column[_Share]] = [
-        label("matrix", "kind"),
-        label("dtype", "dtype"),
-        Column("size", lambda share: size(share.bytes)),
-        label("layers", "layer_ranges"),
-    ]
+    columns: list[Column[_Share]] = [label("matrix", "kind"), label("dtype", "dtype")]
+    columns += [Column("size", lambda share: size(share.bytes)), label("layers", "layer_ranges")]
     title = f"{quantize_title(report)}, on {where(report)}" if rows else ""
-    facts = weights_note(report) + coverage_note(report, rows) if rows else []
-    facts += (
-        [f"Master perplexity: {report.master_perplexity:.6g}"] if report.master_perplexity else []
+    facts = notes.weights_note(report) + notes.coverage_note(report, rows) if rows else []
+    facts += notes.master_note(report.master_perplexity)
+    last = _verdict(report) + notes.ending(report)
+    caveats = notes.fallback_notes((row.dtype, row.fallbacks) for row in rows) + notes.problems(
+        report, "dtype"
     )
-    last = _verdict(report) + ending(report)
-    doubts = fallback_notes((row.dtype, row.fallbacks) for row in rows) + problems(report, "dtype")
     return View(
         "quantize",
         report,
@@ -112,6 +90,6 @@ def quantize_view(report: QuantizeReport) -> View:
         [Table.of(columns, shares), Table.of(row_columns(report), rows, "The file, read back:")],
         [*map(_share_line, shares), *map(row_line, rows)],
         heading=title,
-        notes=doubts + facts + last,
+        notes=caveats + facts + last,
         closing=[*filter(None, [title]), *facts, *last],
     )

@@ -102,12 +102,8 @@ def _rich_table(table: Table, view: View, width: int) -> "RichTable":
     drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
     for column in columns:
         title = textwrap.fill(column.title, widths[column])
-        drawn.add_column(
-            Text(title),
-            justify="right" if column.numeric else "left",
-            overflow="fold",
-            no_wrap=column.numeric,
-        )
+        side: Any = "right" if column.numeric else "left"
+        drawn.add_column(Text(title), justify=side, overflow="fold", no_wrap=column.numeric)
     for row in table.rows:
         cells = (printable(column.cell(row)) for column in columns)
         drawn.add_row(*(Text(cell, _COLOURS.get(cell, "")) for cell in cells))

@@ -1,25 +1,12 @@
 """How `sensitivity` looks."""
 
 from dtypesweep.commands.sensitivity import PartRow, SensitivityReport
+from dtypesweep.report.columns import VERDICT, figure, label, size, with_interval
+from dtypesweep.report.headings import describe_settings, where
+from dtypesweep.report.lines import fallback_words, pairs, verdict
+from dtypesweep.report.notes import ending, fallback_notes, master_note, problems, weights_note
 from dtypesweep.report.positions import position_table, position_words
-from dtypesweep.report.sweep_view import describe_settings, weights_note
-from dtypesweep.report.view import (
-    VERDICT,
-    Column,
-    Table,
-    View,
-    ending,
-    fallback_notes,
-    fallback_words,
-    figure,
-    label,
-    pairs,
-    problems,
-    size,
-    verdict,
-    where,
-    with_interval,
-)
+from dtypesweep.report.view import Column, Table, View
 
 
 def _part_line(row: PartRow) -> str:
@@ -50,8 +37,7 @@ def sensitivity_view(report: SensitivityReport) -> View:
     tables = [Table.of(columns, rows), position_table([part], rows)]
     facts = ["A sweep rounds only matrices: it keeps A_log, D and conv1d in float32."]
     facts += weights_note(report)
-    if report.master_perplexity:
-        facts.append(f"Master perplexity: {report.master_perplexity:.6g}")
+    facts += master_note(report.master_perplexity)
     title = f"{sensitivity_title(report)}, on {where(report)}" if report.backend else ""
     facts = (facts if title else []) + ending(report)
     notes, closing = problems(report, "part") + facts, [*filter(None, [title]), *facts]

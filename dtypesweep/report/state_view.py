@@ -1,28 +1,12 @@
 """How `state` looks."""
 
 from dtypesweep.commands.state import StateReport, StateRow
+from dtypesweep.report.columns import VERDICT, figure, label, size, with_interval
+from dtypesweep.report.headings import describe_settings, describe_windows, where
+from dtypesweep.report.lines import pairs, verdict
+from dtypesweep.report.notes import coverage_note, ending, problems, view_without_rows, weights_note
 from dtypesweep.report.positions import position_table, position_words
-from dtypesweep.report.sweep_view import (
-    coverage_note,
-    describe_settings,
-    describe_windows,
-    weights_note,
-)
-from dtypesweep.report.view import (
-    VERDICT,
-    Column,
-    Table,
-    View,
-    ending,
-    figure,
-    label,
-    pairs,
-    problems,
-    size,
-    verdict,
-    where,
-    with_interval,
-)
+from dtypesweep.report.view import Column, Table, View
 
 
 def state_line(row: StateRow) -> str:
@@ -39,7 +23,7 @@ def state_title(report: StateReport) -> str:
 
 def state_view(report: StateReport) -> View:
     if report.backend is None:
-        return View("state", report, StateRow, [], [], notes=ending(report), closing=ending(report))
+        return view_without_rows("state", report, StateRow)
     rows, names = report.results, [label("dtype", "dtype"), label("rounding", "rounding")]
     columns: list[Column[StateRow]] = [
         *names,
@@ -55,11 +39,8 @@ def state_view(report: StateReport) -> View:
     if report.master_perplexity:
         baseline += f" and perplexity {report.master_perplexity:.6g}"
     facts = [f"{baseline}.", *weights_note(report), *coverage_note(report, rows), *ending(report)]
-    title, tables = (
-        f"{state_title(report)}, on {where(report)}",
-        [Table.of(columns, rows), position_table(names, rows)],
-    )
+    title = f"{state_title(report)}, on {where(report)}"
+    tables = [Table.of(columns, rows), position_table(names, rows)]
     notes = problems(report, "name") + facts
-    return View(
-        "state", report, StateRow, tables, [*map(state_line, rows)], title, notes, [title, *facts]
-    )
+    lines = [*map(state_line, rows)]
+    return View("state", report, StateRow, tables, lines, title, notes, [title, *facts])

@@ -4,31 +4,26 @@ import shlex
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
+from dtypesweep.backends.vendors import is_gpu
 from dtypesweep.commands.outcome import Outcome
-from dtypesweep.commands.state import StateRow
 from dtypesweep.commands.sweep.dry_run import Size, Sizes
 from dtypesweep.commands.sweep.records import Report, Row
-from dtypesweep.formats.activations import FLOAT32
 from dtypesweep.formats.registry import set_of
-from dtypesweep.report.view import (
-    VERDICT,
-    Column,
-    Table,
-    View,
-    dtype_counts,
+from dtypesweep.report.columns import VERDICT, figure, label, size, with_interval
+from dtypesweep.report.headings import describe_settings, where
+from dtypesweep.report.lines import dtype_counts, fallback_words, other_counts, pairs, verdict
+from dtypesweep.report.notes import (
+    coverage_note,
     ending,
     fallback_notes,
-    fallback_words,
-    figure,
-    label,
-    other_counts,
-    pairs,
+    master_note,
     problems,
-    size,
-    verdict,
-    where,
-    with_interval,
+    view_without_rows,
+    weights_note,
 )
+from dtypesweep.report.view import Column, Table, View
+from dtypesweep.runtimes import FLOAT32
+from dtypesweep.spec.smoke import SMOKE
 
 _SET_TITLES = {
     "all": "",
@@ -36,8 +31,8 @@ _SET_TITLES = {
     "gguf": "GGUF's block formats, which are not among the 34:",
     None: "Others, which are not among the 34:",
 }
-_RANDOM_WEIGHTS = "The weights are seeded and random, in a published model's shapes."
 _BITS_PER_WEIGHT = figure("bits a weight", "bits_per_weight", ".2f", optional=True)
+_WEIGHT_SIZE: Column[Row | Size] = Column("weight size", lambda row: size(row.weight_bytes))
 _MODEL_SIZE: Column[Row | Size] = Column("model size", lambda row: size(row.model_bytes))
 
 
@@ -50,10 +45,8 @@ DtypeRow = TypeVar("DtypeRow", bound=OfDtype)
 
 
 def split_tables(columns: Sequence[Column[DtypeRow]], rows: Sequence[DtypeRow]) -> list[Table]:
-    return [
-        Table.of(columns, [row for row in rows if set_of(row.dtype) == key], title)
-        for key, title in _SET_TITLES.items()
-    ]
+    in_set = {key: [row for row in rows if set_of(row.dtype) == key] for key in _SET_TITLES}
+    return [Table.of(columns, in_set[key], title) for key, title in _SET_TITLES.items()]
 
 
 def row_line(row: Row) -> str:
@@ -81,47 +74,9 @@ def summary_line(outcome: Outcome, rows: list[Row]) -> str:
     parts += [f"calibration={settings['calibration']}"] if "calibration" in settings else []
     parts += [f"held matrices={len(settings['set'])}"] if settings["set"] else []
     parts += ["weights=random"] if settings["random_weights"] else []
-    if outcome.backend not in (None, "cpu") and outcome.device:
+    if is_gpu(outcome.backend) and outcome.device:
         parts.append(f"device={outcome.device['name']}")
     return "; ".join(parts)
-
-
-def after_bos(outcome: Outcome) -> str:
-    return " after BOS" if outcome.settings.get("bos") and outcome.settings["text"] else ""
-
-
-def describe_windows(outcome: Outcome) -> str:
-    settings = outcome.settings
-    kind = "" if settings["text"] or settings["model"] == "smoke" else "random "
-    return f"{settings['windows']} × {settings['seq_len']} {kind}tokens{after_bos(outcome)}"
-
-
-def describe_settings(outcome: Outcome) -> str:
-    settings = outcome.settings
-    parts = [str(outcome.source), f"scale {settings['scale']}"]
-    parts += [f"fit {settings['fit']}"] if settings["fit"] != "absmax" else []
-    parts += [f"calibration {settings['calibration']}"] if "calibration" in settings else []
-    parts += [f"{len(settings['set'])} matrices held by --set"] if settings.get("set") else []
-    parts += [describe_windows(outcome)] if "windows" in settings else []
-    return ", ".join(parts)
-
-
-def weights_note(outcome: Outcome) -> list[str]:
-    return [_RANDOM_WEIGHTS] if outcome.settings.get("random_weights") else []
-
-
-def coverage_note(report: Outcome, rows: Sequence[Row | StateRow]) -> list[str]:
-    checked = next((row.verified for row in rows if row.verified), None)
-    if report.settings["verify"] == "off":
-        return ["Verified: nothing (--verify off)."]
-    if checked is None or report.settings["model"] == "smoke":
-        return []
-    extent = f"up to {checked.matrix_rows} rows" if checked.matrix_rows else "all rows"
-    return [
-        f"Verified: {checked.layers} of {checked.of_layers} layers, the embedding and the head; "
-        f"{checked.tokens} of {checked.of_tokens} tokens; {extent} of each matrix; "
-        f"a whole layer of each kind{'' if checked.whole_layers else ', with the master weights'}."
-    ]
 
 
 def _decision(report: Report) -> list[str]:
@@ -148,9 +103,7 @@ def _decision(report: Report) -> list[str]:
 
 
 def row_columns(report: Outcome) -> list[Column[Row]]:
-    name: Column[Row] = Column(
-        "dtype", lambda row: row.dtype + (" *" if row.pareto else ""), numeric=False
-    )
+    name = Column[Row]("dtype", lambda row: row.dtype + " *" * bool(row.pareto), numeric=False)
     kernel_error = figure("kernel error", "kernel_error", ".1e")
     rounds = report.settings.get("activations", FLOAT32) != FLOAT32
     names = [name, label("activations", "activations")] if rounds else [name]
@@ -172,10 +125,10 @@ def row_columns(report: Outcome) -> list[Column[Row]]:
     return [
         *names,
         figure("bits", "bits", "d"),
-        Column("weight size", lambda row: size(row.weight_bytes)),
+        _WEIGHT_SIZE,
         figure("checksum", "checksum", ".8g"),
         figure("format error", "format_error", ".2e"),
-        *([] if report.settings["model"] == "smoke" else [figure("KL", "kl", ".2e", True)]),
+        *([] if report.settings["model"] == SMOKE else [figure("KL", "kl", ".2e", True)]),
         kernel_error,
         VERDICT,
     ]
@@ -183,10 +136,9 @@ def row_columns(report: Outcome) -> list[Column[Row]]:
 
 def sweep_view(report: Report) -> View:
     if report.backend is None:
-        return View("sweep", report, Row, [], [], notes=ending(report), closing=ending(report))
+        return view_without_rows("sweep", report, Row)
     rows, facts, legend = report.results, coverage_note(report, report.results), []
-    if report.master_perplexity:
-        facts.append(f"Master perplexity: {report.master_perplexity:.6g}")
+    facts += master_note(report.master_perplexity)
     frontier = sorted((row for row in rows if row.pareto), key=lambda row: row.model_bytes)
     if frontier:
         legend = [
@@ -213,13 +165,8 @@ def sweep_view(report: Report) -> View:
 
 
 def sizes_view(sizes: Sizes) -> View:
-    columns: list[Column[Size]] = [
-        label("dtype", "dtype"),
-        figure("bits", "bits", "d"),
-        _BITS_PER_WEIGHT,
-        Column("weight size", lambda row: size(row.weight_bytes)),
-        _MODEL_SIZE,
-    ]
+    columns: list[Column[Size]] = [label("dtype", "dtype"), figure("bits", "bits", "d")]
+    columns += [_BITS_PER_WEIGHT, _WEIGHT_SIZE, _MODEL_SIZE]
     styles = {"bits": "d", "bits_per_weight": ".4g", "weight_bytes": "d", "model_bytes": "d"}
     summary = f"{describe_settings(sizes)}: {sizes.parameters:,} parameters; nothing was run"
     return View(

@@ -10,17 +10,16 @@ import numpy as np
 from dtypesweep.arrays import Array
 from dtypesweep.backends.base import Backend
 from dtypesweep.formats.codec import ArraySource, Encoded, clipped_extremes
-from dtypesweep.inputs.calibration import WINDOW, Calibration, windows_wanted
+from dtypesweep.inputs.calibration import WINDOW, windows_wanted
 from dtypesweep.inputs.text import with_prefix
+from dtypesweep.measure.workload import Workload
 from dtypesweep.models.stored import StoredModel
 from dtypesweep.rounding.gptq import Curvature, round_compensated
-from dtypesweep.rounding.hessians import matrix_hessians
+from dtypesweep.rounding.hessians import hessians_by_layer, hessians_in_one_run
 from dtypesweep.rounding.progress import OnProgress, no_progress
 from dtypesweep.rounding.sampling import sample_text
 from dtypesweep.rounding.spill import RoundedMatrices
 from dtypesweep.rounding.workers import in_workers, worker_count
-from dtypesweep.spec import seeded
-from dtypesweep.spec.master import Master
 from dtypesweep.spec.tensors import HEAD, layer_of
 
 # A tied embedding is also looked up, where every column matters alike. This is that use's weight.
@@ -40,42 +39,34 @@ class Calibrator:
     """Does nothing until a model needs it."""
 
     def __init__(
-        self,
-        backend: Backend,
-        master: Master,
-        calibration: Calibration,
-        on_progress: OnProgress = no_progress,
+        self, backend: Backend, workload: Workload, on_progress: OnProgress = no_progress
     ) -> None:
-        self._backend, self._master, self._calibration = backend, master, calibration
+        self._backend, self._workload, self._master = backend, workload, workload.master
         self._on_progress = on_progress
         self._kept: list[tuple[str, Array | None]] = []
 
     @cached_property
     def inputs(self) -> Array:
-        """Gives token ids [windows, tokens] with any BOS, or for smoke, activations."""
-        master, seed = self._master, self._calibration.seed
-        shape = windows_wanted(master.architecture), WINDOW
-        if master.is_smoke:
-            count = shape[1] * 8 * master.architecture.width
-            return seeded.normal(seed, "calibration", 0, count, 1).reshape(8, shape[1], -1)
-        if (tokens := self._calibration.tokens) is None:
-            purpose = "text to calibrate on"
-            tokens = sample_text(
-                self._backend, master, self._calibration, purpose, shape, self._on_progress
-            )
-        return with_prefix(tokens, self._calibration.prefix)
+        """Gives token ids [windows, tokens], with any BOS."""
+        master, calibration = self._master, self._workload.calibration
+        if (tokens := calibration.tokens) is None:
+            purpose, shape = "text to calibrate on", (windows_wanted(master.architecture), WINDOW)
+            backend, on_progress = self._backend, self._on_progress
+            tokens = sample_text(backend, master, calibration, purpose, shape, on_progress)
+        return with_prefix(tokens, calibration.prefix)
 
     def _hessians(self) -> Iterator[tuple[str, Array | None]]:
-        """Yields each matrix's, a layer at a time. An embedding that is only looked up has none."""
-        master, seen = self._master, []
+        """Yields (name, Hessian) for each matrix. An embedding that is only looked up has None."""
+        master, embedding, seen = self._master, self._master.architecture.embedding, []
         if self._kept:
             yield from self._kept
             return
-        keep = (
-            sum(4 * master.tensors[name].shape[1] ** 2 for name in master.matrices) <= _KEPT_BYTES
-        )
-        embedding = master.architecture.embedding
-        with closing(matrix_hessians(self._backend, master, self.inputs)) as hessians:
+        keep = sum(4 * master.tensors[k].shape[1] ** 2 for k in master.matrices) <= _KEPT_BYTES
+        if self._workload.takes_tokens:
+            hessians = hessians_by_layer(self._backend, master, self.inputs)
+        else:
+            hessians = hessians_in_one_run(self._backend, self._workload)
+        with closing(hessians):
             for name, hessian in hessians:
                 if name == embedding and hessian is not None:
                     diagonal = hessian.diagonal()

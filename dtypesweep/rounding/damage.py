@@ -18,7 +18,6 @@ from dtypesweep.backends.base import Backend
 from dtypesweep.formats.codec import ArraySource, Encoder
 from dtypesweep.formats.storage import Storage
 from dtypesweep.measure import metrics
-from dtypesweep.measure.evaluate import evaluator
 from dtypesweep.measure.input_survey import InputErrors
 from dtypesweep.measure.workload import Workload
 from dtypesweep.models.stored import StoredModel
@@ -64,11 +63,9 @@ def _probe(
     on_progress: OnProgress,
 ) -> list[float]:
     master = workload.master
-    runner = evaluator(
-        backend,
-        replace(workload, inputs=tokens, batch=None, has_text=False, prefix=(), tokenizer=None),
-        "off",
-    )
+    textless = replace(workload, has_text=False, prefix=(), tokenizer=None)
+    on_tokens = replace(textless, inputs=tokens, batch=None)
+    runner = on_tokens.evaluator(backend, "off")
     unrounded = StoredModel.unrounded(master).storages
     models = [StoredModel(master, unrounded | dict.fromkeys(names, _PROBE)) for names in groups]
     runner.expect(models)
@@ -114,16 +111,11 @@ def _errors_from_inputs(tensor: MasterTensor, inputs: InputErrors) -> Array:
     it would make the probe's error seem many times what it is.
     """
     source = sample_rows(tensor)
-    weights, rounded = (
-        source.read(slice(None)),
-        Encoder(source, _PROBE).rounded(slice(0, source.shape[0])),
-    )
-    squares, gaps = (
-        np.square(each, dtype=np.float64).sum(0) for each in (weights, rounded - weights)
-    )
-    errors: Array = np.append(gaps @ inputs.squares, inputs.errors @ squares) / (
-        squares @ inputs.squares or 1
-    )
+    weights = source.read(slice(None))
+    rounded = Encoder(source, _PROBE).rounded(slice(0, source.shape[0]))
+    squares, gaps = (np.square(x, dtype=np.float64).sum(0) for x in (weights, rounded - weights))
+    errors: Array = np.append(gaps @ inputs.squares, inputs.errors @ squares)
+    errors = errors / (squares @ inputs.squares or 1)
     return errors
 
 
@@ -131,8 +123,8 @@ def _damage(errors: Mapping[str, Array], names: list[str], kl: float) -> dict[st
     """Each matrix's errors start with the probe's, which between them caused `kl`."""
     probed = {name: errors[name] for name in names if name in errors}
     # The floor keeps a finer storage the better one, even where a probe showed no harm.
-    rate = max(kl, 1e-12) / (sum(each[0] for each in probed.values()) or 1)
-    return {name: rate * each[1:] for name, each in probed.items()}
+    rate = max(kl, 1e-12) / (sum(row[0] for row in probed.values()) or 1)
+    return {name: rate * row[1:] for name, row in probed.items()}
 
 
 def predict_damage(
@@ -154,9 +146,7 @@ def predict_damage(
         return partial(_output_errors, sample, [_PROBE, *candidates[name]])
 
     from_weights = dict(calibrator.for_each_matrix("Calibrating", master.matrices, prepare))
-    from_inputs = {
-        k: _errors_from_inputs(master.tensors[k], each) for k, each in input_errors.items()
-    }
+    from_inputs = {k: _errors_from_inputs(master.tensors[k], v) for k, v in input_errors.items()}
     groups = _probe_groups(master, master.matrices)
     with backend.scope():
         kls = _probe(backend, workload, probe_windows(calibrator.inputs), groups, on_progress)

@@ -127,9 +127,8 @@ def _compensated_codes(
     weights: Array, storage: Storage, stored: Scales, curvature: Curvature
 ) -> Array:
     element, order = storage.element, curvature.order
-    scales, offsets = (
-        None if part is None else part.T.copy() for part in storage.scaling.affine(element, stored)
-    )
+    affine = storage.scaling.affine(element, stored)
+    scales, offsets = (None if part is None else part.T.copy() for part in affine)
     assert scales is not None
     limit = storage.scaling.limit(element)
     by_column = np.empty(weights.shape[::-1], np.float32)
@@ -138,9 +137,8 @@ def _compensated_codes(
         by_column[:, rows] = np.clip(weights[rows], -limit, limit).take(order, 1).T
 
     thread_map(transpose, row_blocks(*weights.shape))
-    rounder = _Rounder(
-        element, scales, offsets, order // storage.group_width(len(order)), by_column
-    )
+    groups = order // storage.group_width(len(order))
+    rounder = _Rounder(element, scales, offsets, groups, by_column)
     with np.errstate(over="ignore"):
         rounder.round_all(by_column.copy(), curvature.feedback)
         for _ in range(_REFINEMENTS):
@@ -160,9 +158,7 @@ def round_compensated(
     uncompensated = Encoder(source, storage, curvature.importance).encode()
     codes = np.empty(source.shape, storage.element.code_type)
     for block in row_blocks(*source.shape, _WEIGHTS_AT_ONCE):
-        codes[block] = _compensated_codes(
-            source.read(block), storage, scales_of(uncompensated, block), curvature
-        )
-    return assemble(
-        storage, source.shape, lambda rows: (codes[rows], scales_of(uncompensated, rows))
-    )
+        stored = scales_of(uncompensated, block)
+        codes[block] = _compensated_codes(source.read(block), storage, stored, curvature)
+    shape = source.shape
+    return assemble(storage, shape, lambda rows: (codes[rows], scales_of(uncompensated, rows)))

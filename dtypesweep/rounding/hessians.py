@@ -9,12 +9,13 @@ import numpy as np
 
 from dtypesweep.arrays import Array
 from dtypesweep.backends.base import Backend
-from dtypesweep.backends.operators import Matrix, OperatorProxy, Tensor
+from dtypesweep.backends.operators import Tensor
 from dtypesweep.errors import BackendError
+from dtypesweep.measure.workload import Workload
 from dtypesweep.models.blocks.layer import run_sublayer
 from dtypesweep.models.blocks.parts import LayerState
-from dtypesweep.models.blocks.smoke import run_smoke
-from dtypesweep.models.language import LanguageModel, Piece, Schedule
+from dtypesweep.models.input_tap import InputTap
+from dtypesweep.models.language import Chunk, LanguageModel, Schedule
 from dtypesweep.models.mounted import MountedWeights
 from dtypesweep.models.stored import StoredModel
 from dtypesweep.rounding.spill import Spill
@@ -22,30 +23,28 @@ from dtypesweep.spec.architecture import Sublayer
 from dtypesweep.spec.blocks import Experts
 from dtypesweep.spec.master import Master
 
-# An expert's few tokens are joined by this many imagined ones for each input, alike in every
-# direction. Otherwise GPTQ would move its errors into directions that those tokens merely missed.
-_IMAGINED_TOKENS = 0.25
+# An expert sees few tokens, so its Hessian is shrunk towards the identity, as if by this many more
+# for each input. Otherwise GPTQ would move its errors into directions that they merely missed.
+_SHRINKAGE = 0.25
 
 Hessians = Generator[tuple[str, Array | None], None, None]
 
 
-class _Tap(OperatorProxy):
+class _Tap(InputTap):
     """The backend's operators, with every input to these matrices added to their Hessians.
 
     An expert must see all its tokens at once, since its Hessian then leaves the device with it.
     """
 
     def __init__(self, mounted: MountedWeights, names: list[str]) -> None:
-        super().__init__(mounted.backend)
-        self._mounted, self._backend, master = mounted, mounted.backend, mounted.model.master
+        super().__init__(mounted)
+        self._backend, master = mounted.backend, mounted.model.master
         self._names = [name for name in names if master.spec(name).swept]
-        self._sums = {
-            name: self._zeros(name) for name in self._names if master.spec(name).expert is None
-        }
+        self._sums = {k: self._zeros(k) for k in self._names if master.spec(k).expert is None}
         self._of_experts = Spill[str, Array]()
 
     def _zeros(self, name: str) -> Tensor:
-        columns = self._mounted.model.master.tensors[name].shape[1]
+        columns = self._weights.model.master.tensors[name].shape[1]
         self._backend.zero(total := self._backend.empty(columns, columns))
         return total
 
@@ -60,21 +59,8 @@ class _Tap(OperatorProxy):
             return
         self._backend.gram(x, x, total := self._zeros(name))
         hessian = self._read(name, total)
-        np.fill_diagonal(
-            hessian, hessian.diagonal() + _IMAGINED_TOKENS * hessian.trace() / x.shape[0]
-        )
+        np.fill_diagonal(hessian, hessian.diagonal() + _SHRINKAGE * hessian.trace() / x.shape[0])
         self._of_experts.put(name, hessian)
-
-    def linear(
-        self,
-        x: Tensor,
-        matrix: Matrix,
-        out: Tensor,
-        bias: Tensor | None = None,
-        residual: Tensor | None = None,
-    ) -> None:
-        self.add(self._mounted.origin(matrix).master.name, x)
-        self._backend.linear(x, matrix, out, bias, residual)
 
     def hessians(self) -> Hessians:
         for name in self._names:
@@ -84,46 +70,51 @@ class _Tap(OperatorProxy):
                 yield name, self._of_experts.get(name) if name in self._of_experts else None
 
 
-def _run_pieces(
+def _run_chunks(
     tap: _Tap,
     mounted: MountedWeights,
     index: int,
     sublayer: Sublayer,
     x: Tensor,
-    pieces: list[Piece],
+    chunks: list[Chunk],
 ) -> None:
     backend = mounted.backend
     if any(isinstance(branch.block, Experts) for branch in sublayer.branches):
-        pieces = [Piece(0, x.shape[0], 1)]
-    for piece in pieces:
+        chunks = [Chunk(0, x.shape[0], 1)]
+    for chunk in chunks:
         with backend.scope():
-            rows = x[piece.start : piece.stop, :]
-            state = LayerState.empty(
-                backend, (sublayer,), piece.sequences, rows.shape[0] // piece.sequences
-            )
+            rows = x[chunk.start : chunk.stop, :]
+            length = rows.shape[0] // chunk.sequences
+            state = LayerState.empty(backend, (sublayer,), chunk.sequences, length)
             state.reset(backend)
             run_sublayer(tap.operators, mounted, index, sublayer, rows, state)
 
 
-def matrix_hessians(backend: Backend, master: Master, inputs: Array) -> Hessians:
-    """Yields each layer's, and last the head's. An expert that no token reached has None."""
+def hessians_in_one_run(backend: Backend, workload: Workload) -> Hessians:
+    mounted = MountedWeights(backend, StoredModel.unrounded(workload.master))
+    with backend.scope():
+        tap = _Tap(mounted, workload.master.matrices)
+        workload.run_to_calibrate(mounted, tap.operators)
+        yield from tap.hessians()
+
+
+def hessians_by_layer(backend: Backend, master: Master, inputs: Array) -> Hessians:
+    """Yields (name, Hessian) for each layer's matrices, then for the head.
+
+    An expert that no token reached has None.
+    """
     mounted = MountedWeights(backend, StoredModel.unrounded(master))
     network, architecture = LanguageModel(mounted), master.architecture
     with backend.scope():
-        if master.is_smoke:
-            tap = _Tap(mounted, master.matrices)
-            run_smoke(mounted, inputs, tap.operators)
-            yield from tap.hessians()
-            return
         x = backend.empty(inputs.size, architecture.width)
         with mounted.holding([architecture.embedding]):
             network.embed(backend, backend.upload(inputs.reshape(-1, 1)), x)
-        pieces = Schedule.of(backend, architecture, inputs.shape[0], inputs.shape[1], None).pieces
+        chunks = Schedule.of(backend, architecture, inputs.shape[0], inputs.shape[1], None).chunks
         for index, layer in enumerate(architecture.layers):
             with mounted.holding_layer(index):
                 tap = _Tap(mounted, [*master.layer(index).values()])
                 for sublayer in layer:
-                    _run_pieces(tap, mounted, index, sublayer, x, pieces)
+                    _run_chunks(tap, mounted, index, sublayer, x, chunks)
                 yield from tap.hessians()
         with mounted.holding([architecture.final_norm]):
             network.finish(backend, x)

@@ -21,14 +21,14 @@ class Mixes:
     def __init__(
         self, sizes: Sequence[Array], damages: Sequence[Array], most_bytes: int | None
     ) -> None:
-        least, most = (sum(int(pick(each)) for each in sizes) for pick in (np.min, np.max))
-        extras = [each - each.min() for each in sizes]
+        least, most = (sum(int(pick(options)) for options in sizes) for pick in (np.min, np.max))
+        extras = [options - options.min() for options in sizes]
         spare = (most if most_bytes is None else min(most, most_bytes)) - least
         # Sizes are rounded up to whole steps, so that no mix is larger than it is taken to be.
         step = max(-(-spare // _STEPS), int(np.gcd.reduce(np.concatenate(extras))), 1)
         self._steps = [-(-extra // step) for extra in extras]
         fits_all = most_bytes is None or most_bytes >= most
-        room = sum(int(each.max()) for each in self._steps) if fits_all else spare // step
+        room = sum(int(options.max()) for options in self._steps) if fits_all else spare // step
         # The least damage within each number of steps, and the option that each matrix takes there.
         self.damage = np.zeros(room + 1)
         self._choices = []

@@ -11,7 +11,7 @@ from dtypesweep.backends.base import Backend
 from dtypesweep.errors import BackendError
 from dtypesweep.formats.storage import Storage
 from dtypesweep.inputs.calibration import Calibration
-from dtypesweep.models.language import LanguageModel, Pass, Piece
+from dtypesweep.models.language import Chunk, LanguageModel, Pass
 from dtypesweep.models.mounted import MountedWeights
 from dtypesweep.models.stored import StoredModel
 from dtypesweep.parallel import row_blocks, spans, thread_map
@@ -78,7 +78,7 @@ def sample_text(
     carried = (block.state_shapes(1, length).values() for block in architecture.blocks(Block))
     state_size = sum(rows * columns for shapes in carried for rows, columns in shapes)
     at_once = max(1, _STATE_PER_LOGIT * backend.logit_elements // state_size)
-    batches = spans(windows, min(at_once, backend.piece_tokens))
+    batches = spans(windows, min(at_once, backend.chunk_tokens))
     model = StoredModel(master, dict.fromkeys(master.matrices, _STORAGE))
     backend.expect(model.shapes(batches[0].stop))
     with backend.scope():
@@ -91,16 +91,12 @@ def sample_text(
                 texts = _Texts(tokens[batch], uniform[batch], calibration)
                 for time in range(length - 1):
                     with backend.scope():
-                        step = Pass((Piece(0, count, count, fresh=time == 0),))
-                        hidden = network.hidden(
-                            backend.upload(tokens[batch, time, None]), step, states
-                        )
+                        step = Pass((Chunk(0, count, count, fresh=time == 0),))
+                        ids = backend.upload(tokens[batch, time, None])
+                        hidden = network.hidden(ids, step, states)
                         network.logits(backend, hidden, logits)
                     texts.advance(backend.read(logits), time + 1)
-                    on_progress(
-                        f"Sampling {purpose}",
-                        number * (length - 1) + time + 1,
-                        len(batches) * (length - 1),
-                    )
+                    done = number * (length - 1) + time + 1
+                    on_progress(f"Sampling {purpose}", done, len(batches) * (length - 1))
     backend.trim()
     return tokens[:, len(prefix) :]

@@ -32,9 +32,9 @@ def worker_count(master: Master) -> int:
     if weights < _LEAST_WEIGHTS or not hasattr(os, "sysconf"):
         return 0
     shapes = [master.tensors[name].shape for name in master.matrices if layer_of(name) is not None]
-    each = max(16 * columns**2 + 32 * rows * columns for rows, columns in shapes)
+    per_worker = max(16 * columns**2 + 32 * rows * columns for rows, columns in shapes)
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    count = min(core_count(), _MOST_WORKERS, memory // 2 // each)
+    count = min(core_count(), _MOST_WORKERS, memory // 2 // per_worker)
     return count if count >= _LEAST_WORKERS else 0
 
 

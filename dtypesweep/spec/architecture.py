@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
 
-from dtypesweep.spec.blocks import Block, Experts, Mlp
+from dtypesweep.spec.blocks import Block
 from dtypesweep.spec.tensors import HEAD, Tensors, TensorSpec, norm, under
 
 Kind = TypeVar("Kind", bound=Block)
@@ -28,14 +28,10 @@ class Sublayer:
     norm: str
     branches: tuple[Branch, ...]
 
-    def tensors(self, width: int, is_first: bool) -> Tensors:
-        tensors = norm(self.norm, width, "attn_norm" if is_first else "ffn_norm")
-        has_experts = any(isinstance(branch.block, Experts) for branch in self.branches)
+    def tensors(self, width: int) -> Tensors:
+        tensors = norm(self.norm, width)
         for branch in self.branches:
-            if has_experts and isinstance(branch.block, Mlp):
-                tensors |= under(branch.name, branch.block.tensors(width, "_shexp"))
-            else:
-                tensors |= under(branch.name, branch.block.tensors(width))
+            tensors |= under(branch.name, branch.block.tensors(width))
         return tensors
 
 
@@ -57,7 +53,7 @@ class Names:
 
 @dataclass(frozen=True)
 class Architecture:
-    family: str  # smoke, or a row of model_types.py
+    family: str  # the name of its type
     width: int
     vocabulary: int
     layers: tuple[Layer, ...]
@@ -68,7 +64,7 @@ class Architecture:
     embedding_factor: float = 1.0
     logit_factor: float = 1.0
     names: Names = field(default=Names(), compare=False)
-    # The longest window that the config claims, which only a GGUF file records.
+    # The longest window that the config claims, which only a saved file records.
     context: int | None = field(default=None, compare=False)
 
     @property
@@ -95,30 +91,34 @@ class Architecture:
 
     def with_branches(self, change: Callable[[Branch], Branch]) -> "Architecture":
         def changed(layer: Layer) -> Layer:
-            return tuple(Sublayer(each.norm, tuple(map(change, each.branches))) for each in layer)
+            return tuple(Sublayer(sub.norm, tuple(map(change, sub.branches))) for sub in layer)
 
         return replace(self, layers=tuple(map(changed, self.layers)))
 
+    def with_blocks(self, kind: type[Kind], change: Callable[[Kind], Kind]) -> "Architecture":
+        def changed(branch: Branch) -> Branch:
+            block = branch.block
+            return replace(branch, block=change(block)) if isinstance(block, kind) else branch
+
+        return self.with_branches(changed)
+
     @cached_property
     def layer_tensors(self) -> list[Tensors]:
-        """Gives each layer's, by their full names."""
+        """Gives the tensors of each layer, by their full names."""
         layers: list[Tensors] = [{} for _ in self.layers]
         for index, layer in enumerate(self.layers):
             for sublayer in layer:
-                tensors = sublayer.tensors(self.width, sublayer is layer[0])
-                for name, tensor in under(self.layer_name(index), tensors).items():
-                    theirs = tuple(f"blk.{index}.{each}" for each in tensor.gguf)
-                    layers[index][name] = replace(tensor, gguf=theirs)
+                layers[index] |= under(self.layer_name(index), sublayer.tensors(self.width))
         return layers
 
     @cached_property
     def tensors(self) -> Tensors:
-        table = TensorSpec((self.vocabulary, self.width), "matrix", ("token_embd.weight",))
+        table = TensorSpec((self.vocabulary, self.width), "matrix")
         tensors = {self.embedding: table}
         for layer in self.layer_tensors:
             tensors |= layer
-        tensors[self.final_norm] = TensorSpec((self.width,), "norm", ("output_norm.weight",))
-        return tensors if self.tied else tensors | {HEAD: replace(table, gguf=("output.weight",))}
+        tensors[self.final_norm] = TensorSpec((self.width,), "norm")
+        return tensors if self.tied else tensors | {HEAD: table}
 
 
 def uniform_layers(block: Block, depth: int) -> tuple[Layer, ...]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from dtypesweep.spec.rope import UNSCALED, RopeScaling
-from dtypesweep.spec.tensors import Tensors, TensorSpec, biases, matrix, norm, under
+from dtypesweep.spec.tensors import Tensors, TensorSpec, biases, matrix, norm
 
 StateShapes = dict[str, tuple[int, int]]
 
@@ -22,20 +22,20 @@ class Block:
         return {}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Smoke(Block):
     inner: int
 
     def tensors(self, width: int) -> Tensors:
         return {
             **matrix("in_proj", 2 * self.inner, width),
-            "A_log": TensorSpec((self.inner, 1), "a_log", ()),
-            "D": TensorSpec((self.inner,), "skip", ()),
+            "A_log": TensorSpec((self.inner, 1), "a_log"),
+            "D": TensorSpec((self.inner,), "skip"),
             **matrix("out_proj", width, self.inner),
         }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Recurrent(Block):
     """What Mamba and Mamba-2 share."""
 
@@ -53,16 +53,15 @@ class Recurrent(Block):
         conv = sequences * (self.taps - 1), self.conv_channels
         return {"conv": conv, "scan": (sequences * self.inner, self.states)}
 
-    def _around(self, width: int, projected: int, own: Tensors) -> Tensors:
+    def _around(self, width: int, projected: int, specific: Tensors) -> Tensors:
         """Puts a kind's own tensors between those that both have."""
-        channels, taps = self.conv_channels, self.taps
-        conv = TensorSpec((channels, 1, taps), "conv", ("ssm_conv1d.weight",), (channels, taps))
-        tensors = matrix("in_proj", projected, width, "ssm_in") | {"conv1d.weight": conv} | own
-        tensors |= matrix("out_proj", width, self.inner, "ssm_out")
+        conv = TensorSpec((self.conv_channels, 1, self.taps), "conv")
+        tensors = matrix("in_proj", projected, width) | {"conv1d.weight": conv} | specific
+        tensors |= matrix("out_proj", width, self.inner)
         return tensors | biases(tensors, ("conv1d",) * self.conv_bias + self.biased)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Mamba(Recurrent):
     rank: int = 0  # of Δ
     # The norm on δ, B and C: FalconMamba's has no weights, and Jamba's has.
@@ -70,20 +69,20 @@ class Mamba(Recurrent):
 
     def tensors(self, width: int) -> Tensors:
         inner, states = self.inner, self.states
-        own = {
-            **matrix("x_proj", self.rank + 2 * states, inner, "ssm_x"),
-            **matrix("dt_proj", inner, self.rank, "ssm_dt"),
-            "A_log": TensorSpec((inner, states), "a_log", ("ssm_a",)),
-            "dt_proj.bias": TensorSpec((inner,), "step_bias", ("ssm_dt.bias",)),
-            "D": TensorSpec((inner,), "skip", ("ssm_d",)),
+        specific = {
+            **matrix("x_proj", self.rank + 2 * states, inner),
+            **matrix("dt_proj", inner, self.rank),
+            "A_log": TensorSpec((inner, states), "a_log"),
+            "dt_proj.bias": TensorSpec((inner,), "step_bias"),
+            "D": TensorSpec((inner,), "skip"),
         }
         if self.selection_norm == "weighted":
             for part, size in ("dt", self.rank), ("b", states), ("c", states):
-                own |= norm(f"{part}_layernorm", size, f"ssm_{part}_norm")
-        return self._around(width, 2 * inner, own)
+                specific |= norm(f"{part}_layernorm", size)
+        return self._around(width, 2 * inner, specific)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Mamba2(Recurrent):
     heads: int = 0
     groups: int = 1
@@ -98,29 +97,28 @@ class Mamba2(Recurrent):
 
     @property
     def part_widths(self) -> tuple[int, ...]:
-        """Gives those of z, x, B, C and δ."""
+        """Gives the widths of z, x, B, C and δ."""
         return self.inner, self.inner, *[self.groups * self.states] * 2, self.heads
 
     def tensors(self, width: int) -> Tensors:
-        own = {
-            "dt_bias": TensorSpec((self.heads,), "step_bias", ("ssm_dt.bias",)),
-            "A_log": TensorSpec((self.heads,), "a_log", ("ssm_a",), (self.heads, 1)),
-            "D": TensorSpec((self.heads,), "skip", ("ssm_d",), (self.heads, 1)),
+        specific = {
+            "dt_bias": TensorSpec((self.heads,), "step_bias"),
+            "A_log": TensorSpec((self.heads,), "a_log"),
+            "D": TensorSpec((self.heads,), "skip"),
         }
         if self.norm:
-            by_group = self.groups, self.inner // self.groups
-            own["norm.weight"] = TensorSpec((self.inner,), "norm", ("ssm_norm.weight",), by_group)
-        return self._around(width, sum(self.part_widths), own)
+            specific |= norm("norm", self.inner)
+        return self._around(width, sum(self.part_widths), specific)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Attention(Block):
     heads: int = 0
     kv_heads: int = 0
     head_width: int = 0
     # What multiplies q · k.
     scale: float = 1.0
-    # The first channels of a head, which turn with the position.
+    # The first channels of a head, which RoPE rotates.
     rotated: int = 0
     base: float = 10000.0
     biased: tuple[str, ...] = ()
@@ -128,12 +126,8 @@ class Attention(Block):
 
     def tensors(self, width: int) -> Tensors:
         queries, keys = self.heads * self.head_width, self.kv_heads * self.head_width
-        tensors = {
-            **matrix("q_proj", queries, width, "attn_q"),
-            **matrix("k_proj", keys, width, "attn_k"),
-            **matrix("v_proj", keys, width, "attn_v"),
-            **matrix("o_proj", width, queries, "attn_output"),
-        }
+        tensors = matrix("q_proj", queries, width) | matrix("k_proj", keys, width)
+        tensors |= matrix("v_proj", keys, width) | matrix("o_proj", width, queries)
         return tensors | biases(tensors, self.biased)
 
     def state_shapes(self, sequences: int, window: int) -> StateShapes:
@@ -141,7 +135,7 @@ class Attention(Block):
         return {"keys": cache, "values": cache, "past": (1, 1)}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Mlp(Block):
     # `stacked` is gated too, with the gate's rows and then up's in one matrix.
     form: Literal["gated", "stacked", "squared_relu"] = "gated"
@@ -153,18 +147,17 @@ class Mlp(Block):
     def down(self) -> str:
         return "output_linear" if self.form == "stacked" else "down_proj"
 
-    def tensors(self, width: int, gguf_ending: str = "") -> Tensors:
-        gate, up, down = (f"ffn_{name}{gguf_ending}" for name in ("gate", "up", "down"))
+    def tensors(self, width: int) -> Tensors:
         if self.form == "stacked":
-            tensors = matrix("input_linear", 2 * self.hidden, width, gate, up)
+            tensors = matrix("input_linear", 2 * self.hidden, width)
         else:
-            tensors = matrix("gate_proj", self.hidden, width, gate) if self.form == "gated" else {}
-            tensors |= matrix("up_proj", self.hidden, width, up)
-        tensors |= matrix(self.down, width, self.hidden, down)
+            tensors = matrix("gate_proj", self.hidden, width) if self.form == "gated" else {}
+            tensors |= matrix("up_proj", self.hidden, width)
+        tensors |= matrix(self.down, width, self.hidden)
         return tensors | biases(tensors, self.biased)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Routing:
     """A token goes to the `chosen` experts of highest score, within the best `kept_groups`."""
 
@@ -177,7 +170,7 @@ class Routing:
     factor: float = 1.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Experts(Block):
     """A shared expert is not part of this block, but an `Mlp` beside it."""
 
@@ -195,15 +188,14 @@ class Experts(Block):
         return f"{self.router}.e_score_correction_bias"
 
     def tensors(self, width: int) -> Tensors:
-        router = TensorSpec((self.count, width), "router", ("ffn_gate_inp.weight",))
-        tensors = {f"{self.router}.weight": router}
+        tensors = {f"{self.router}.weight": TensorSpec((self.count, width), "router")}
         if self.routing.scoring == "sigmoid":
-            tensors[self.correction] = TensorSpec((self.count,), "router", ("exp_probs_b.bias",))
+            tensors[self.correction] = TensorSpec((self.count,), "router")
         if self.latent:
-            tensors |= matrix("fc1_latent_proj", self.latent, width, "ffn_latent_down")
-            tensors |= matrix("fc2_latent_proj", width, self.latent, "ffn_latent_up")
-        each = self.expert.tensors(self.latent or width, "_exps")
+            tensors |= matrix("fc1_latent_proj", self.latent, width)
+            tensors |= matrix("fc2_latent_proj", width, self.latent)
+        of_an_expert = self.expert.tensors(self.latent or width)
         for index in range(self.count):
-            own = {name: replace(tensor, expert=index) for name, tensor in each.items()}
-            tensors |= under(f"experts.{index}", own)
+            for name, tensor in of_an_expert.items():
+                tensors[f"experts.{index}.{name}"] = replace(tensor, expert=index)
         return tensors | biases(tensors, self.biased)

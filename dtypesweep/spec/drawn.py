@@ -33,9 +33,8 @@ def _draw(architecture: Architecture, seed: int, name: str, start: int, stop: in
     if spec.role == "step_bias":
         return np.log(np.expm1(np.exp(between(*np.log(_DELTA_RANGE)))))
     weight = architecture.tensors[name.replace(".bias", ".weight")] if spec.role == "bias" else spec
-    inputs = weight.shape[-1] * (
-        architecture.depth if kind_of(name).endswith(_LAST_MATRICES) else 1
-    )
+    is_last = kind_of(name).endswith(_LAST_MATRICES)
+    inputs = weight.shape[-1] * (architecture.depth if is_last else 1)
     return seeded.uniform(seed, name, start, stop, 1 / math.sqrt(inputs))
 
 
@@ -46,9 +45,8 @@ def seeded_master(name: str, architecture: Architecture, seed: int) -> Master:
     def tensor(tensor_name: str, shape: tuple[int, ...]) -> MasterTensor:
         def reader(rows: slice) -> Array:
             columns = shape[-1]
-            values = _draw(
-                architecture, seed, tensor_name, rows.start * columns, rows.stop * columns
-            )
+            span = rows.start * columns, rows.stop * columns
+            values = _draw(architecture, seed, tensor_name, *span)
             return values.astype(np.float32, copy=False).reshape(-1, columns)
 
         # The tensors that no dtype changes are small, and every dtype's run reads them.

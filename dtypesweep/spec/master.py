@@ -62,11 +62,7 @@ class MasterTensor:
 
     def scaled(self, factor: Array | float) -> "MasterTensor":
         """`factor` is one number, or one for each row of a matrix or each element of a vector."""
-        by_row = (
-            np.asarray(factor, np.float32).reshape(-1, 1)
-            if self.shape[0] > 1
-            else np.float32(factor)
-        )
+        by_row = np.asarray(factor, np.float32).reshape((-1, 1) if self.shape[0] > 1 else (1, -1))
         factors = np.broadcast_to(by_row, self.shape)
         return MasterTensor(self.name, self.shape, lambda rows: self.read(rows) * factors[rows])
 
@@ -87,13 +83,9 @@ class Master:
     architecture: Architecture
     tensors: dict[str, MasterTensor] = field(repr=False)
     random: bool = False
-    # The files that were read for it, and doubts about them.
+    # The files that were read for it, and warnings about them.
     files: tuple[Path, ...] = ()
     warnings: tuple[str, ...] = ()
-
-    @property
-    def is_smoke(self) -> bool:
-        return self.architecture.family == "smoke"
 
     def spec(self, name: str) -> TensorSpec:
         return self.architecture.tensors[name]

@@ -10,6 +10,7 @@ from dtypesweep.spec.architecture import Architecture, uniform_layers
 from dtypesweep.spec.blocks import Smoke
 from dtypesweep.spec.master import Master, MasterTensor
 
+SMOKE = "smoke"
 DEFAULT_WIDTH = 8
 LARGEST_WIDTH = 8192
 # Wider than this, the fixed pattern cancels itself.
@@ -40,10 +41,10 @@ def smoke_master(width: int, seed: int | None) -> Master:
         "D": np.ones(inner, np.float32),
         "out_proj.weight": matrix("out_proj", width, inner, 13),
     }
-    architecture = Architecture("smoke", width, 0, uniform_layers(Smoke(inner), 1))
+    architecture = Architecture(SMOKE, width, 0, uniform_layers(Smoke(inner=inner), 1))
     named = {f"{architecture.layer_name(0)}.mixer.{name}": array for name, array in arrays.items()}
     tensors = {name: MasterTensor.of(name, array) for name, array in named.items()}
-    return Master("smoke", "smoke", architecture, tensors)
+    return Master(SMOKE, SMOKE, architecture, tensors)
 
 
 def smoke_input(batch: int, length: int, width: int, seed: int | None) -> Array:

@@ -15,10 +15,6 @@ _EXPERTS = re.compile(r"\.(\w*experts)\.")
 class TensorSpec:
     shape: tuple[int, ...]
     role: Role
-    # Its name in a GGUF file, less the layer's prefix. Several names share out its rows evenly.
-    gguf: tuple[str, ...]
-    # Its shape there, if that is another.
-    gguf_shape: tuple[int, ...] | None = None
     # The expert that it belongs to, which is mounted only when a token needs it.
     expert: int | None = None
 
@@ -35,23 +31,17 @@ def under(prefix: str, tensors: Tensors) -> Tensors:
     return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
 
 
-def norm(name: str, width: int, gguf: str) -> Tensors:
-    return {f"{name}.weight": TensorSpec((width,), "norm", (f"{gguf}.weight",))}
+def norm(name: str, width: int) -> Tensors:
+    return {f"{name}.weight": TensorSpec((width,), "norm")}
 
 
-def matrix(name: str, rows: int, columns: int, *gguf: str) -> Tensors:
-    theirs = tuple(f"{each}.weight" for each in gguf)
-    return {f"{name}.weight": TensorSpec((rows, columns), "matrix", theirs)}
+def matrix(name: str, rows: int, columns: int) -> Tensors:
+    return {f"{name}.weight": TensorSpec((rows, columns), "matrix")}
 
 
 def biases(tensors: Tensors, biased: tuple[str, ...]) -> Tensors:
     """Gives the bias of each matrix that `biased` names."""
-    found = {}
-    for name in biased:
-        weight = tensors[f"{name}.weight"]
-        theirs = tuple(each.replace(".weight", ".bias") for each in weight.gguf)
-        found[f"{name}.bias"] = TensorSpec(weight.shape[:1], "bias", theirs)
-    return found
+    return {f"{k}.bias": TensorSpec(tensors[f"{k}.weight"].shape[:1], "bias") for k in biased}
 
 
 def kind_of(name: str) -> str:

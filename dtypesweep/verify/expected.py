@@ -21,19 +21,17 @@ _WEIGHTS_WORTH_A_THREAD = 1 << 15
 def reference_decode(encoded: Encoded) -> Array:
     dtype, parts = storage_of(encoded).dtype, (encoded.packed, encoded.scales, encoded.offsets)
     names = dtype.name, *dtype.aliases
-    return decoders.decode(
-        decoders.StoredBytes(
-            names, encoded.scale, matrix_shape(encoded), *parts, encoded.tensor_scale
-        )
-    )
+    shape = matrix_shape(encoded)
+    stored = decoders.StoredBytes(names, encoded.scale, shape, *parts, encoded.tensor_scale)
+    return decoders.decode(stored)
 
 
 def reference_rows(matrix: StoredMatrix, runs: list[slice]) -> Array:
     """Gives these rows, as the host encodes them and the reference decodes them."""
     # Threads only get in each other's way over a few weights.
     large = (runs[0].stop - runs[0].start) * matrix.master.shape[1] >= _WEIGHTS_WORTH_A_THREAD
-    each = thread_map if large else map
-    return np.vstack([*each(lambda rows: reference_decode(matrix.encode(rows)), runs)])
+    apply = thread_map if large else map
+    return np.vstack([*apply(lambda rows: reference_decode(matrix.encode(rows)), runs)])
 
 
 def reference_tensor(model: StoredModel, name: str) -> Array:

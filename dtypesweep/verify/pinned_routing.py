@@ -11,7 +11,7 @@ import numpy as np
 from dtypesweep.arrays import Array
 from dtypesweep.backends.base import Backend
 from dtypesweep.backends.operators import OperatorProxy, Operators, Tensor
-from dtypesweep.models.language import Piece, Watcher
+from dtypesweep.models.language import Chunk, Watcher
 from dtypesweep.reference.operators import linear
 from dtypesweep.reference.routing import shares
 from dtypesweep.spec.blocks import Routing
@@ -27,7 +27,7 @@ class PinnedRouting(Watcher, OperatorProxy):
         self._chosen: dict[int, Array] = {}
 
     @contextmanager
-    def layer(self, index: int, piece: Piece, x: Tensor) -> Iterator[Operators]:
+    def layer(self, index: int, chunk: Chunk, x: Tensor) -> Iterator[Operators]:
         self._layer = index
         yield self.operators
 
@@ -37,9 +37,8 @@ class PinnedRouting(Watcher, OperatorProxy):
         backend = self._backend
         backend.route(x, router, correction, routing, out)
         actual = backend.read(out)
-        first = self._chosen.setdefault(
-            self._layer, actual.reshape(self._sequences, -1, out.shape[1]) != 0
-        )
+        chosen = actual.reshape(self._sequences, -1, out.shape[1]) != 0
+        first = self._chosen.setdefault(self._layer, chosen)
         favoured = first[:, self.times].reshape(actual.shape)
         if (differs := np.flatnonzero(((actual != 0) != favoured).any(1))).size:
             logits = linear(backend.read(x)[differs], backend.read(router))

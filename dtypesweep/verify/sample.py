@@ -1,4 +1,4 @@
-"""Which layers and pieces of a language model's forward pass are verified."""
+"""Which layers and chunks of a language model's forward pass are verified."""
 
 import math
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from dtypesweep.backends.operators import Operators, Tensor
 from dtypesweep.formats.storage import Storage
-from dtypesweep.models.language import Piece, Schedule, Watcher
+from dtypesweep.models.language import Chunk, Schedule, Watcher
 from dtypesweep.models.mounted import MountedWeights
 from dtypesweep.models.stored import StoredModel
 from dtypesweep.reference import blocks as reference
@@ -44,15 +44,14 @@ def _one_of_each_kind(architecture: Architecture, sampled: set[int]) -> set[int]
     """Prefers a layer that is sampled anyway, and then the one nearest to the middle."""
     kinds: dict[Layer, int] = {}
     middle = architecture.depth // 2
-    for index in sorted(
-        range(architecture.depth), key=lambda i: (i not in sampled, abs(i - middle))
-    ):
+    layers = range(architecture.depth)
+    for index in sorted(layers, key=lambda i: (i not in sampled, abs(i - middle))):
         kinds.setdefault(architecture.layers[index], index)
     return set(kinds.values())
 
 
 class VerifySample(Watcher):
-    """Verifies the sampled layers on the first and last piece, and one of each kind as a whole.
+    """Verifies the sampled layers on the first and last chunk, and one of each kind as a whole.
 
     A state or activations that are rounded cannot follow the reference's through a whole layer,
     since the least difference before a rounding can become a whole step after it.
@@ -67,39 +66,34 @@ class VerifySample(Watcher):
         rounds_state: bool = False,
     ) -> None:
         super().__init__(weights.backend)
-        master, pieces = weights.model.master, schedule.pieces
-        layers, tokens = master.architecture.depth, pieces[-1].stop
+        master, chunks = weights.model.master, schedule.chunks
+        layers, tokens = master.architecture.depth, chunks[-1].stop
         work = tokens * sum(master.tensors[name].size for name in master.matrices)
         whole = mode == "full" or work <= _CHEAP_WORK
-        self._weights, self._first_piece = weights, pieces[0]
+        self._weights, self._first_chunk = weights, chunks[0]
         self._uploads_checked: set[str] = set()
         self.verifier = Verifier(weights.backend, weights.origin, whole)
         self._layers = set(range(layers)) if whole else sampled_layers(weights.model)
-        self._pieces = set(pieces) if whole else {pieces[0], pieces[-1]}
+        self._chunks = set(chunks) if whole else {chunks[0], chunks[-1]}
 
         def is_cheap(index: int) -> bool:
-            return (
-                sum(master.tensors[name].size for name in master.layer(index).values())
-                <= _CHEAP_LAYER
-            )
+            names = master.layer(index).values()
+            return sum(master.tensors[name].size for name in names) <= _CHEAP_LAYER
 
         rounds = rounds_state or weights.model.activations
         kinds = set() if rounds else _one_of_each_kind(master.architecture, self._layers)
         self._whole_layers = {index for index in kinds if whole or first_run or is_cheap(index)}
         self._layers |= self._whole_layers
-        checked = sum(
-            run.stop - run.start
-            for piece in self._pieces
-            for run in self.verifier.sample.runs(piece.stop - piece.start, TOKEN_SAMPLE)
-        )
+        lengths = (chunk.stop - chunk.start for chunk in self._chunks)
+        runs = (run for n in lengths for run in self.verifier.sample.runs(n, TOKEN_SAMPLE))
+        checked = sum(run.stop - run.start for run in runs)
         rows = None if whole else math.prod(ROW_SAMPLE)
-        self._coverage = Coverage(
-            len(self._layers), layers, checked, tokens, rows, len(self._whole_layers)
-        )
+        whole_layers = len(self._whole_layers)
+        self._coverage = Coverage(len(self._layers), layers, checked, tokens, rows, whole_layers)
 
-    def _operators(self, piece: Piece, layer: int | None) -> Operators:
+    def _operators(self, chunk: Chunk, layer: int | None) -> Operators:
         self.verifier.where = "" if layer is None else f" in layer {layer}"
-        if piece not in self._pieces or not (layer is None or layer in self._layers):
+        if chunk not in self._chunks or not (layer is None or layer in self._layers):
             return self._weights.backend
         for name, tensor in self._weights.tensors.items():
             if name not in self._uploads_checked:
@@ -107,28 +101,25 @@ class VerifySample(Watcher):
                 self.verifier.uploaded(name, tensor, reference_tensor(self._weights.model, name))
         return self.verifier.operators
 
-    def outside_layers(self, piece: Piece) -> Operators:
-        return self._operators(piece, None)
+    def outside_layers(self, chunk: Chunk) -> Operators:
+        return self._operators(chunk, None)
 
     @contextmanager
-    def layer(self, index: int, piece: Piece, x: Tensor) -> Iterator[Operators]:
-        if index not in self._whole_layers or piece != self._first_piece:
-            yield self._operators(piece, index)
+    def layer(self, index: int, chunk: Chunk, x: Tensor) -> Iterator[Operators]:
+        if index not in self._whole_layers or chunk != self._first_chunk:
+            yield self._operators(chunk, index)
             return
         # The start of the last sequence, whose state is zero and whose rows have an offset.
-        length = x.shape[0] // piece.sequences
+        length = x.shape[0] // chunk.sequences
         start = x.shape[0] - length
-        rows, read = (
-            slice(start, start + min(length, _WHOLE_LAYER_TOKENS)),
-            self.verifier.sample.read,
-        )
+        rows = slice(start, start + min(length, _WHOLE_LAYER_TOKENS))
+        read = self.verifier.sample.read
         before, self.verifier.shares = read(x, rows), None
-        yield self._operators(piece, index)
+        yield self._operators(chunk, index)
         chosen = None if self.verifier.shares is None else read(self.verifier.shares, rows) != 0
         weights = reference_layer_weights(self._weights.model, index)
-        self.verifier.whole_layer(
-            before, x[rows, :], reference.layer(before, weights, index, chosen)
-        )
+        expected = reference.layer(before, weights, index, chosen)
+        self.verifier.whole_layer(before, x[rows, :], expected)
 
     @property
     def verdict(self) -> Verdict:

@@ -34,9 +34,8 @@ class Sampler:
         return [slice(0, count)] if self.whole else spread(count, *sample)
 
     def tokens(self, tensor: Tensor) -> Array:
-        return np.vstack(
-            [self.read(tensor, run) for run in self.runs(tensor.shape[0], TOKEN_SAMPLE)]
-        )
+        runs = self.runs(tensor.shape[0], TOKEN_SAMPLE)
+        return np.vstack([self.read(tensor, run) for run in runs])
 
     def optional_tokens(self, tensor: Tensor | None) -> Array | None:
         return None if tensor is None else self.tokens(tensor)

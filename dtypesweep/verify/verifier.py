@@ -13,7 +13,7 @@ from dtypesweep.formats.stored_matrix import StoredMatrix
 from dtypesweep.reference import operators as reference
 from dtypesweep.reference.operators import SCAN_TOLERANCE, TOLERANCE
 from dtypesweep.spec.blocks import Routing
-from dtypesweep.verify.operators import VERIFIED
+from dtypesweep.verify.operators import VERIFIERS
 from dtypesweep.verify.sampler import Sampler, spread
 from dtypesweep.verify.verdict import Verdict
 
@@ -37,10 +37,10 @@ class Verifier(OperatorProxy):
         self.shares: Tensor | None = None
 
     def __getattr__(self, name: str) -> object:
-        return partial(self._verify, name) if name in VERIFIED else super().__getattr__(name)
+        return partial(self._verify, name) if name in VERIFIERS else super().__getattr__(name)
 
     def _verify(self, name: str, *arguments: object, **keywords: object) -> None:
-        title, verify = VERIFIED[name]
+        title, verify = VERIFIERS[name]
         for output in verify(self.sample, *arguments, **keywords):
             what = title if output.label == "out" else f"{title} {output.label}"
             self._judge(what + self.where, output.error(), 0 if output.exact else output.tolerance)
@@ -50,9 +50,8 @@ class Verifier(OperatorProxy):
     linear_and_scan = partialmethod(_verify, "linear_and_scan")
 
     def _judge(self, what: str, error: float, tolerance: float = TOLERANCE) -> None:
-        failure = (
-            f"{what}: error {error:.3g} is over {tolerance:.3g}" if error > tolerance else None
-        )
+        complaint = f"{what}: error {error:.3g} is over {tolerance:.3g}"
+        failure = complaint if error > tolerance else None
         self.verdict = Verdict(max(self.verdict.error, error), self.verdict.failure or failure)
 
     def _compare(self, what: str, actual: Array, expected: Array, limit: float = TOLERANCE) -> None:
@@ -67,18 +66,12 @@ class Verifier(OperatorProxy):
 
     def whole_layer(self, before: Array, out: Tensor, expected: Array) -> None:
         """Judges what the layer added, so that the residual stream cannot hide an error."""
-        error = reference.relative_error(
-            self.sample.read(out) - reference.wide(before), expected - before
-        )
+        added = expected - before
+        error = reference.relative_error(self.sample.read(out) - reference.wide(before), added)
         # Adding to the stream rounds once in float32, however small the addition is.
-        rounding = reference.relative_error(
-            expected - before + expected * 2.0**-24, expected - before
-        )
-        self._judge(
-            f"whole layer{self.where}",
-            max(error - rounding, 0.0) if error < math.inf else error,
-            SCAN_TOLERANCE,
-        )
+        rounding = reference.relative_error(added + expected * 2.0**-24, added)
+        error = max(error - rounding, 0.0) if error < math.inf else error
+        self._judge(f"whole layer{self.where}", error, SCAN_TOLERANCE)
 
     def record(
         self, work: Work, out: Tensor, reset: Work = lambda: None, in_graph: bool = True
@@ -107,7 +100,6 @@ class Verifier(OperatorProxy):
             for name, values in expected.items():
                 # The floor keeps float64's own rounding of a KL near zero from counting.
                 gap = reference.relative_error(scores[run][name] - values, np.zeros(1))
-                self._judge(
-                    f"metric {name}", gap / max(float(np.linalg.norm(values)), _SCORE_FLOOR)
-                )
+                size = max(float(np.linalg.norm(values)), _SCORE_FLOOR)
+                self._judge(f"metric {name}", gap / size)
         return scores

@@ -14,6 +14,7 @@ KERNELS = {"embed", "encode", "fit_groups", "digest", "linear_vector", "linear_t
 KERNELS |= {"conv", "scan", "rotary", "score", "stream", "copy_view", "sum_parts", "apply_gate"}
 KERNELS |= {"zero_view", "gram", "activate", "scale_add", "take_rows", "add_rows", "route"}
 KERNELS |= {"append_to_cache", "attention", "finish_attention", "scan_step", "linear_and_scan"}
+KERNELS |= {"round_to_blocks", "round_to_floats"}
 MATRIX_KERNELS = {"linear_matrix", "split_inputs", "scan_chunks", "split_chunks", "chunk_steps"}
 # Waves on a SIMD, by the width of a wave. Two blocks of linear_tiled are 2 waves of 64 or 8 of 32.
 LEAST_OCCUPANCY = {

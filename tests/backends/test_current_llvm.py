@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dtypesweep.backends.gpu.programs import catalogue
 from dtypesweep.backends.gpu.rocm import RocmDriver, amd_target
+from dtypesweep.commands.compile import catalogue
 from dtypesweep.formats.registry import select_dtypes
 from dtypesweep.formats.storage import Storage
 from dtypesweep.parallel import core_count

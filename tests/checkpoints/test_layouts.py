@@ -94,7 +94,9 @@ def test_groups_are_never_assumed(mamba2_with, config):
 )
 def test_groups_default_as_in_the_library_that_wrote_the_config(tmp_path, config, groups):
     save_random(
-        {"model_type": "mamba2"}, [[{"mixer": Mamba2(128, 128, heads=8, groups=groups)}]], tmp_path
+        {"model_type": "mamba2"},
+        [[{"mixer": Mamba2(inner=128, states=128, heads=8, groups=groups)}]],
+        tmp_path,
     )
     (tmp_path / "config.json").write_text(json.dumps(config))
     master = load_master(tmp_path)

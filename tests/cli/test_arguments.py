@@ -26,7 +26,7 @@ SCORED = f"--model|{MAMBA}|--text|{TEXT}"
         ("--max-kl|0.1", "--text"),
         (f"--model|{MAMBA}|--calibration|{TEXT}", "only with --fit gptq"),
         ("bench|--op|linear|--fit|gptq", "needs a model"),
-        (f"--gguf|{TEXT}", "no language model"),
+        (f"--gguf|{TEXT}", "needs a language model"),
         ("--revision|main", "--revision"),
         ("--model|mamba-13m", "mamba-130m"),
         ("--model|mamba-130m|--d-model|8", "--d-model"),

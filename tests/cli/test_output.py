@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from dtypesweep.backends.cpu import CpuBackend
+from dtypesweep.backends.cpu.backend import CpuBackend
 from tests.helpers import MAMBA, NO_GPUS, QUICK, ROOT, TEXT, copy_checkpoint, python
 
 CPU = "--backend", "cpu"

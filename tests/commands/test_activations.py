@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from dtypesweep import DtypesweepWarning, InputError, quantize, sweep
-from dtypesweep.backends.cpu import CpuBackend
-from dtypesweep.checkpoints.gguf.activations import INPUT_FORMATS
+from dtypesweep.backends.cpu.backend import CpuBackend
 from dtypesweep.formats.activations import BFLOAT16, Q8_0, Q8_1, round_activations
+from dtypesweep.runtimes.llama_cpp.activations import INPUT_FORMATS
 from tests.helpers import (
     MAMBA,
     MAMBA2_256,

@@ -3,10 +3,10 @@ import itertools
 import pytest
 
 from dtypesweep.backends.base import HostTimed
-from dtypesweep.backends.cpu import CpuBackend
+from dtypesweep.backends.cpu.backend import CpuBackend
 from dtypesweep.backends.shapes import LinearAndScanShape
 from dtypesweep.commands.bench import timed_runs
-from dtypesweep.models.language import Piece
+from dtypesweep.models.language import Chunk
 from tests.helpers import CHECKPOINTS
 
 
@@ -87,7 +87,7 @@ def test_a_wrong_result_is_not_timed(bench, monkeypatch):
 
 
 def test_a_decode_that_forgets_its_state_fails(bench, monkeypatch):
-    monkeypatch.setattr(timed_runs, "Piece", lambda *sizes: Piece(*sizes[:3]))
+    monkeypatch.setattr(timed_runs, "Chunk", lambda *sizes: Chunk(*sizes[:3]))
     run = bench("--model", CHECKPOINTS["mamba"], "--dtype", "int8", "--backend", "cpu")
     assert [row["status"] for row in run.json["results"]] == ["pass", "fail"]
 

@@ -4,16 +4,18 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from dtypesweep.backends.cpu import CpuBackend
+from dtypesweep.backends.cpu.backend import CpuBackend
 from dtypesweep.backends.gpu.cuda import nvidia_target
 from dtypesweep.backends.gpu.layout import WARP, Tiling
 from dtypesweep.backends.gpu.linear_plans import Product, linear
-from dtypesweep.backends.gpu.programs import catalogue, programs_for
+from dtypesweep.backends.gpu.programs import programs_for
 from dtypesweep.backends.gpu.rocm import amd_target
-from dtypesweep.commands.check.suite import OPS, select
+from dtypesweep.commands.check.suite import select
+from dtypesweep.commands.compile import catalogue
 from dtypesweep.errors import BackendError
 from dtypesweep.formats.registry import select_dtypes
 from dtypesweep.formats.storage import Storage
+from dtypesweep.verify.operators import OPERATORS
 from tests.helpers import DATA, python
 
 ROTARY = "check", "--backend", "cpu", "--op", "rotary"
@@ -25,7 +27,7 @@ def test_everything_passes(backend, cli):
     assert [row for row in rows if row["status"] not in ("pass", "skip")] == []
     assert run.code == 0
     skipped = {"vendor"} | ({"graph", "encode"} if backend == "cpu" else set())
-    assert {row["op"] for row in rows if row["status"] == "pass"} >= {*OPS} - skipped
+    assert {row["op"] for row in rows if row["status"] == "pass"} >= {*OPERATORS} - skipped
 
 
 def test_an_encoder_is_never_compared_with_itself(cli):
@@ -67,7 +69,10 @@ def test_the_default_check_reaches_linear_single_at_every_length_and_with_a_conv
     target = nvidia_target("sm_90")
     jobs = select(select_dtypes("all"), ["linear", "step"])
     shapes = [
-        shape for case, _ in jobs if case.dtype == "int4" for shape in OPS[case.op].shapes(case)
+        shape
+        for case, _ in jobs
+        if case.dtype == "int4"
+        for shape in OPERATORS[case.op].shapes_of(case)
     ]
     programs = programs_for(shapes, target, 132, "matrix")
     variants = [dict(p.definitions) for p in programs if p.file == "linear_single"]
@@ -161,7 +166,7 @@ def test_stored_format_1_dumps_replay(backend, cli):
 
 def test_a_check_that_kills_the_process_is_left_in_the_dump_and_fails_junit(cli, tmp_path):
     script = (
-        "import os; from dtypesweep.backends.cpu import CpuBackend; "
+        "import os; from dtypesweep.backends.cpu.backend import CpuBackend; "
         "CpuBackend.score = lambda *_: os._exit(9); import dtypesweep.__main__"
     )
     dump, junit = tmp_path / "dump", tmp_path / "junit.xml"

@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from dtypesweep.backends.cpu import CpuBackend
+from dtypesweep.backends.cpu.backend import CpuBackend
 from tests.helpers import DATA, MAMBA, QUICK, TEXT
 
 SMOKE = DATA / "reports" / "schema-1-smoke.json"

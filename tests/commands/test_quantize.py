@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from dtypesweep import DtypesweepWarning, quantize, sweep
-from dtypesweep.backends.cpu import CpuBackend
-from dtypesweep.spec import presets
+from dtypesweep.backends.cpu.backend import CpuBackend
+from dtypesweep.spec.types import PRESETS, mamba
 from tests.helpers import (
     CHECKPOINTS,
     DATA,
@@ -109,7 +109,7 @@ def test_a_budget_that_cannot_be_met_names_one_that_can(cli, save, option, limit
 
 
 def test_a_preset_has_no_vocabulary(monkeypatch, save):
-    monkeypatch.setitem(presets.PRESETS, "tiny", presets.mamba(32, 2, 64))
+    monkeypatch.setitem(PRESETS, "tiny", mamba.preset(32, 2, 64))
     report = quantize("tiny", save, max_size="40kB", backend="cpu")
     assert (report.ok, report.run_command[0]) == (True, "llama-bench")
     assert gguf.GGUFReader(save).get_field("tokenizer.ggml.model").contents() == "none"
@@ -147,7 +147,7 @@ def test_bad_arguments(refused, arguments, words):
 
 
 def test_models_that_gguf_cannot_hold(refused, tmp_path):
-    refused("no language model", "--max-kl", 1, model="smoke")
+    refused("needs a language model", "--max-kl", 1, model="smoke")
     refused("dt_limit", "--max-kl", 1, model=DATA / "inputs" / "fla-dt-limit")
     refused("norm_before_gate", "--max-kl", 1, model=DATA / "inputs" / "fla-norm-before-gate")
     falcon = copy_checkpoint("falcon-mamba", tmp_path / "falcon")

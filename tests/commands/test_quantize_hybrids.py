@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from dtypesweep import quantize, sweep
-from dtypesweep.checkpoints.gguf.reader import read_gguf
 from dtypesweep.checkpoints.load import load_master
+from dtypesweep.runtimes.llama_cpp.reader import read_gguf
 from tests.helpers import TEXT, edit_json, edit_tensors
 from tests.hybrids import HYBRIDS, save_hybrid
 
@@ -59,7 +59,7 @@ def test_an_expert_that_calibration_misses_is_rounded_well(tmp_path):
 def test_one_expert_cannot_be_pinned(cli, tmp_path):
     options = "--save", tmp_path / "m.gguf", "--dtype", "q4_0", "--set", "experts.3=f16"
     cli("quantize", "--model", save_hybrid("jamba", tmp_path / "m"), *options).assert_refused(
-        "one tensor in GGUF"
+        "one tensor in llama.cpp"
     )
 
 

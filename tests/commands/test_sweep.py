@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 
 from dtypesweep import build_model, mount, sweep
-from dtypesweep.backends.cpu import CpuBackend
+from dtypesweep.backends.cpu.backend import CpuBackend
 from dtypesweep.backends.gpu.backend import GpuBackend
-from dtypesweep.measure import evaluate
-from dtypesweep.measure.workload import WorkloadRequest
+from dtypesweep.measure import language_evaluator
 from dtypesweep.models import language
-from dtypesweep.spec import presets
-from tests.helpers import CHECKPOINTS, MAMBA, TEXT
+from dtypesweep.spec.types import PRESETS, mamba
+from tests.helpers import CHECKPOINTS, MAMBA, TEXT, workload_of
 
 
 def int4(model=MAMBA, **options):
@@ -31,19 +30,19 @@ def test_batch_never_changes_what_is_scored(backend, batch):
 
 
 @pytest.mark.parametrize("name", ["mamba", "mamba2"])
-@pytest.mark.parametrize("piece_tokens", [1, 13, 39])
-def test_state_is_carried_across_pieces_and_passes(backend, monkeypatch, name, piece_tokens):
+@pytest.mark.parametrize("chunk_tokens", [1, 13, 39])
+def test_state_is_carried_across_chunks_and_passes(backend, monkeypatch, name, chunk_tokens):
     whole = int4(CHECKPOINTS[name], backend=backend, max_tokens=80)
     for kind in CpuBackend, GpuBackend:
-        monkeypatch.setattr(kind, "piece_tokens", piece_tokens)
+        monkeypatch.setattr(kind, "chunk_tokens", chunk_tokens)
         monkeypatch.setattr(kind, "logit_elements", 5 * 512)
-    for module in language, evaluate:
+    for module in language, language_evaluator:
         monkeypatch.setattr(module, "PASS_ELEMENTS", 30 * 128)
     assert_alike(whole, int4(CHECKPOINTS[name], backend=backend, max_tokens=80))
 
 
 def test_metrics_follow_their_definitions():
-    tokens = WorkloadRequest(MAMBA, text=TEXT, max_tokens=200, seq_len=40).load().inputs
+    tokens = workload_of(MAMBA, text=TEXT, max_tokens=200, seq_len=40).inputs
     logits = {}
     for dtype in "float32", "int4":
         with mount(build_model(MAMBA, dtype), "cpu") as mounted:
@@ -72,7 +71,7 @@ def test_random_tokens_have_no_perplexity():
 
 
 def test_the_master_runs_once_and_layers_are_held_one_at_a_time(monkeypatch):
-    monkeypatch.setitem(presets.PRESETS, "deep", presets.mamba(256, 24, 64))
+    monkeypatch.setitem(PRESETS, "deep", mamba.preset(256, 24, 64))
     monkeypatch.setattr("dtypesweep.spec.drawn._KEPT_PARAMETERS", 0)
     scans, scan = [], CpuBackend.scan
     monkeypatch.setattr(CpuBackend, "scan", lambda *a: scans.append(scan(*a)))

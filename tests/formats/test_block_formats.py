@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from dtypesweep import DtypesweepWarning, decode, encode
-from dtypesweep.checkpoints.gguf.blocks import ggml_bytes
 from dtypesweep.checkpoints.load import load_master
 from dtypesweep.formats.codec import ArraySource, Encoder, take_rows
 from dtypesweep.formats.digest import hash_matrix, weights_digest
 from dtypesweep.formats.registry import select_dtypes
 from dtypesweep.formats.storage import Storage
+from dtypesweep.runtimes.llama_cpp.blocks import ggml_bytes
 from dtypesweep.verify.expected import reference_decode
 from tests.helpers import LLAMA_CPP, MAMBA, MAMBA2_256
 
@@ -135,7 +135,7 @@ def test_rows_say_what_fell_back(backend, cli):
 
 
 def test_bench_and_sensitivity_take_them(backend, cli, monkeypatch):
-    monkeypatch.setattr("dtypesweep.backends.cpu.CpuBackend.flush_bytes", 1 << 16)
+    monkeypatch.setattr("dtypesweep.backends.cpu.backend.CpuBackend.flush_bytes", 1 << 16)
     options = "--dtype", "q3_k", "--backend", backend, "--format", "json"
     for columns, size, fallbacks in (256, 110, {}), (32, 18, {"matrix": "iq4_nl"}):
         (row,) = cli("bench", "--op", "linear", "--shape", f"16x{columns}", *options).json[

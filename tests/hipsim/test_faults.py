@@ -6,17 +6,7 @@ import numpy as np
 import pytest
 
 from tests.hipsim import control
-from tests.hipsim.harness import (
-    KERNEL,
-    allocate,
-    download,
-    fails,
-    faults,
-    hip,
-    launch,
-    load,
-    ok,
-)
+from tests.hipsim.harness import KERNEL, allocate, download, fails, faults, hip, launch, load, ok
 
 pytestmark = pytest.mark.toolchain
 

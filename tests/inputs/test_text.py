@@ -5,12 +5,11 @@ import numpy as np
 import pytest
 
 from dtypesweep import DtypesweepWarning
-from dtypesweep.measure.workload import WorkloadRequest
-from tests.helpers import MAMBA, TEXT, command, copy_checkpoint, edit_json, expected
+from tests.helpers import MAMBA, TEXT, command, copy_checkpoint, edit_json, expected, workload_of
 
 
 def windows(text=TEXT, **options):
-    return WorkloadRequest(MAMBA, text=text, **options).load().inputs
+    return workload_of(MAMBA, text=text, **options).inputs
 
 
 def test_windows_drop_the_remainder_unless_it_is_all():
@@ -33,7 +32,7 @@ def test_standard_input_is_identified_by_content():
     piped = command(*options, "--backend", "cpu", "--text", "-", input=TEXT.read_bytes())
     assert (
         piped.json["settings"]["text"]
-        == WorkloadRequest(MAMBA, text=TEXT, max_tokens=9).load().settings["text"]
+        == workload_of(MAMBA, text=TEXT, max_tokens=9).settings["text"]
     )
 
 

@@ -8,17 +8,25 @@ import numpy as np
 import pytest
 
 from dtypesweep import DtypesweepWarning, InputError, build_model, mount, quantize, sweep
-from dtypesweep.backends.cpu import CpuBackend
+from dtypesweep.backends.cpu.backend import CpuBackend
 from dtypesweep.checkpoints.load import load_master
 from dtypesweep.checkpoints.tokenizer_reader import read_tokenizer
 from dtypesweep.inputs.chat_template import render_chat
 from dtypesweep.inputs.records import Chat, passages_of
-from dtypesweep.measure.workload import WorkloadRequest
 from dtypesweep.rounding.calibrator import Calibrator
 from dtypesweep.rounding.progress import no_progress
 from dtypesweep.rounding.sampling import sample_text
 from tests import tokenizers
-from tests.helpers import MAMBA, MAMBA2_256, QUICK, TEXT, copy_checkpoint, edit_json, edit_tensors
+from tests.helpers import (
+    MAMBA,
+    MAMBA2_256,
+    QUICK,
+    TEXT,
+    copy_checkpoint,
+    edit_json,
+    edit_tensors,
+    workload_of,
+)
 from tests.tokenizers import CHAT, CHATTY, END, LAYOUTS, PROMPT, TOOLS, Layout, configured, framed
 
 pytestmark = [
@@ -193,7 +201,9 @@ FALCON_H1 = tokenizers.byte_level(
     ],
 )
 def test_splitting_rules_and_their_doubts(monkeypatch, tmp_path, change, rule, doubt):
-    monkeypatch.setattr("dtypesweep.measure.evaluate.require_fitting_tokenizer", lambda *_: None)
+    monkeypatch.setattr(
+        "dtypesweep.measure.language_evaluator.require_fitting_tokenizer", lambda *_: None
+    )
     report, keys = written(MAMBA2_256, tmp_path, tokenizer=tokenizers.save_styled(change, tmp_path))
     doubts = [warning for warning in report.warnings if "llama.cpp" in warning]
     assert (keys["pre"], keys["clean_spaces"]) == (rule, False)
@@ -265,7 +275,7 @@ def with_bos(tmp_path):
 def test_bos_goes_before_each_window_and_the_same_tokens_are_scored(backend, with_bos):
     options = {"text": TEXT, "max_tokens": 64, "seq_len": 16}
     report = sweep("int8", model=with_bos, backend=backend, **options)
-    windows = WorkloadRequest(MAMBA, **options).load().inputs
+    windows = workload_of(MAMBA, **options).inputs
     with mount(build_model(MAMBA), "cpu") as mounted:
         logits = mounted.forward(np.insert(windows, 0, 0, axis=1))[:, 1:-1].astype("f8")
     nll = (
@@ -278,14 +288,14 @@ def test_bos_goes_before_each_window_and_the_same_tokens_are_scored(backend, wit
 
 @pytest.mark.parametrize("calibration", [None, TEXT])
 def test_calibration_starts_with_bos(with_bos, calibration):
-    workload = WorkloadRequest(with_bos, fit="gptq", calibration=calibration).load()
-    inputs = Calibrator(CpuBackend(), workload.master, workload.calibration).inputs
+    workload = workload_of(with_bos, fit="gptq", calibration=calibration)
+    inputs = Calibrator(CpuBackend(), workload).inputs
     assert (inputs.shape[1], inputs[:, 0].any(), inputs[:, 1].all()) == (129, False, True)
 
 
 @pytest.mark.parametrize("prefix", [(), (5,)])
 def test_a_new_text_starts_after_an_end_token(prefix):
-    calibration = WorkloadRequest(MAMBA, fit="gptq").load().calibration
+    calibration = workload_of(MAMBA, fit="gptq").calibration
     # A line break stands for the end, since this model writes many, often in pairs.
     (end,) = calibration.tokenizer.encode("\n")
     calibration = replace(
@@ -318,7 +328,7 @@ SHAREGPT = [
 )
 def test_chats_go_through_the_template(tmp_path, name, content):
     (tmp_path / name).write_text(content)
-    workload = WorkloadRequest(CHATTY.save(tmp_path), text=tmp_path / name).load()
+    workload = workload_of(CHATTY.save(tmp_path), text=tmp_path / name)
     # The template's first BOS is the one that every window is given.
     assert [0, *workload.inputs[0]] == workload.tokenizer.encode(f"{RENDERED}\n\n{RENDERED}")
 

@@ -13,8 +13,8 @@ def _only(family, block):
 _ROPE = {"position_embedding_type": "rope"}
 # A name, to a config and the blocks of each sublayer of each layer.
 MODELS = {
-    "mamba": _only("mamba", Mamba(128, rank=4)),
-    "falcon-mamba": _only("falcon_mamba", Mamba(128, rank=4)),
+    "mamba": _only("mamba", Mamba(inner=128, rank=4)),
+    "falcon-mamba": _only("falcon_mamba", Mamba(inner=128, rank=4)),
     "mamba2": _only("mamba2", SCAN),
     **{
         name: (HYBRIDS[name][0] | {"tie_word_embeddings": False}, HYBRIDS[name][1])
@@ -30,7 +30,13 @@ MODELS = {
     },
     "llama": (
         HYBRIDS["llama"][0],
-        [[{"self_attn": Attention(4, 2, 16)}, {"mlp": Mlp("gated", 96)}]] * 2,
+        [
+            [
+                {"self_attn": Attention(heads=4, kv_heads=2, head_width=16)},
+                {"mlp": Mlp(form="gated", hidden=96)},
+            ]
+        ]
+        * 2,
     ),
 }
 _ROTARY = "granite", "granite-experts", "falcon", "bamba", "llama"

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from dtypesweep import build_model, mount
 from tests.helpers import LLAMA_CPP, TEXT
 
 _ATTEMPTS = 50
@@ -78,3 +79,17 @@ class Build:
 
 BUILDS = [Build(*each) for each in LLAMA_CPP.items()]
 CURRENT = BUILDS[-1]
+
+
+def assert_matches(path, folder, window=32):
+    """Both builds give the file the checkpoint's predictions, a token at a time."""
+    with mount(build_model(folder), "cpu") as mounted:
+        for build in BUILDS:
+            ids, theirs = build.log_probabilities(path, window)
+            logits = mounted.forward(ids[None])[0, window // 2 : -1]
+            ours = logits - np.logaddexp.reduce(logits, 1, keepdims=True)
+            # llama.cpp saves 16 bits for each, down to 16 below the best.
+            ours = np.maximum(ours, ours.max(1, keepdims=True) - 16)
+            np.testing.assert_allclose(theirs, ours, rtol=0, atol=1e-3, err_msg=build.name)
+            # Its default cache and attention are other code.
+            build.complete(path, "It was")

@@ -1,19 +1,17 @@
 """Each model type with each feature is refused before any work, or matches in both builds."""
 
-import numpy as np
 import pytest
 
-from dtypesweep import InputError, build_model, mount, quantize
-from dtypesweep.backends.cpu import CpuBackend
-from dtypesweep.spec.model_types import MODEL_TYPES
+from dtypesweep import InputError, quantize
+from dtypesweep.backends.cpu.backend import CpuBackend
+from dtypesweep.spec.types import MODEL_TYPES
 from tests.helpers import TEXT
 from tests.hybrids import save_random
 from tests.llama_cpp.features import CASES, FEATURES, MODELS
-from tests.llama_cpp.programs import BUILDS
+from tests.llama_cpp.programs import assert_matches
 
 pytestmark = pytest.mark.filterwarnings("ignore:the master is no better than chance")
 
-WINDOW = 32
 EVERY_MODEL = " ".join(MODELS)
 # A feature, to the words of its refusal and the models that are refused. All others must match.
 REFUSED = {
@@ -79,14 +77,4 @@ def test_it_is_refused_before_any_work(monkeypatch, tmp_path, model, feature):
 @pytest.mark.llama_cpp
 @pytest.mark.parametrize(("model", "feature"), [case for case in CASES if case not in REFUSALS])
 def test_it_matches_a_token_at_a_time(tmp_path, model, feature):
-    path = write(folder := saved(tmp_path, model, feature))
-    with mount(build_model(folder), "cpu") as mounted:
-        for build in BUILDS:
-            ids, theirs = build.log_probabilities(path, WINDOW)
-            logits = mounted.forward(ids[None])[0, WINDOW // 2 : -1]
-            ours = logits - np.logaddexp.reduce(logits, 1, keepdims=True)
-            # llama.cpp saves 16 bits for each, down to 16 below the best.
-            ours = np.maximum(ours, ours.max(1, keepdims=True) - 16)
-            np.testing.assert_allclose(theirs, ours, rtol=0, atol=1e-3, err_msg=build.name)
-            # Its default cache and attention are other code.
-            build.complete(path, "It was")
+    assert_matches(write(folder := saved(tmp_path, model, feature)), folder)

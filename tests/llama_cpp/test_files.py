@@ -8,10 +8,17 @@ import pytest
 from dtypesweep import quantize, sweep
 from dtypesweep.backends.select import open_named
 from dtypesweep.commands.sweep.subjects import sweep_subjects
-from dtypesweep.measure.evaluate import evaluator
-from dtypesweep.measure.workload import WorkloadRequest
-from dtypesweep.spec import presets
-from tests.helpers import CHECKPOINTS, MAMBA, MAMBA2_256, ROOT, TEXT, python, with_scaled_inputs
+from dtypesweep.spec.types import PRESETS, mamba
+from tests.helpers import (
+    CHECKPOINTS,
+    MAMBA,
+    MAMBA2_256,
+    ROOT,
+    TEXT,
+    python,
+    with_scaled_inputs,
+    workload_of,
+)
 from tests.hybrids import HYBRIDS, save_hybrid
 from tests.llama_cpp.programs import BUILDS, CURRENT
 
@@ -27,10 +34,10 @@ SCORED = BRIEFLY | {"max_tokens": 16 * 128}
 
 def assert_same_perplexity(model, path, tolerance):
     """Ours is of the second half of each window, which is all that llama.cpp scores."""
-    workload = WorkloadRequest(model, text=TEXT, max_tokens=12 * 128).load()
+    workload = workload_of(model, text=TEXT, max_tokens=12 * 128)
     (subject,) = sweep_subjects(workload, [], [path], "llama.cpp")
     with open_named("cpu") as backend:
-        runner = evaluator(backend, workload, "off")
+        runner = workload.evaluator(backend, "off")
         runner.run_master()
         ours = np.exp(runner.run(subject.model).scores["nll"][:, 64:-1].mean())
     assert [build.perplexity(path) for build in BUILDS] == pytest.approx([ours] * 2, rel=tolerance)
@@ -116,7 +123,7 @@ def test_a_file_that_llama_cpp_splits_is_scored_whole(tmp_path):
 
 
 def test_a_preset_with_no_vocabulary_runs(monkeypatch, tmp_path):
-    monkeypatch.setitem(presets.PRESETS, "tiny", presets.mamba(512, 1, 64))
+    monkeypatch.setitem(PRESETS, "tiny", mamba.preset(512, 1, 64))
     report = quantize(
         "tiny", tmp_path / "m.gguf", dtype="q4_0", fit="absmax", seq_len=8, backend="cpu"
     )

@@ -21,7 +21,9 @@ BRIEFLY = {"dtype": "float32", "text": TEXT, "max_tokens": 16, "backend": "cpu"}
 @pytest.mark.parametrize("style", STYLES)
 def test_each_style_of_tokenizer(monkeypatch, tmp_path, style):
     # These are not the tokenizers that the model was trained with.
-    monkeypatch.setattr("dtypesweep.measure.evaluate.require_fitting_tokenizer", lambda *_: None)
+    monkeypatch.setattr(
+        "dtypesweep.measure.language_evaluator.require_fitting_tokenizer", lambda *_: None
+    )
     tokenizer, text = save_styled(STYLES[style], tmp_path), TEXT.read_text() + AWKWARD
     quantize(MAMBA2_256, path := tmp_path / "m.gguf", tokenizer=tokenizer, **BRIEFLY)
     ours = read_tokenizer(load_master(MAMBA2_256), tokenizer).encode(text)
@@ -29,7 +31,9 @@ def test_each_style_of_tokenizer(monkeypatch, tmp_path, style):
 
 
 def test_a_chat_has_no_space_after_its_special_tokens(monkeypatch, tmp_path):
-    monkeypatch.setattr("dtypesweep.measure.evaluate.require_fitting_tokenizer", lambda *_: None)
+    monkeypatch.setattr(
+        "dtypesweep.measure.language_evaluator.require_fitting_tokenizer", lambda *_: None
+    )
     tokenizer, chat = save_styled(STYLES["metaspace"], tmp_path), "<s>user it was</s>late"
     (tmp_path / "chat_template.jinja").write_text("<s>{{ messages[0].content }}")
     quantize(MAMBA2_256, path := tmp_path / "m.gguf", tokenizer=tokenizer, **BRIEFLY)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dtypesweep import build_model, mount, sweep
-from dtypesweep.backends.cpu import CpuBackend
+from dtypesweep.backends.cpu.backend import CpuBackend
 from dtypesweep.backends.operators import Attend, GenericOperators, Rotary
 from dtypesweep.backends.select import open_named
 from dtypesweep.models.blocks import attention
@@ -15,7 +15,7 @@ from dtypesweep.models.mounted import MountedWeights
 from dtypesweep.reference.routing import shares
 from dtypesweep.spec.blocks import Routing
 from dtypesweep.verify import sample
-from dtypesweep.verify.operators import VERIFIED
+from dtypesweep.verify.operators import VERIFIERS
 from dtypesweep.verify.verifier import Verifier
 from tests.helpers import edit_tensors
 from tests.hybrids import HYBRIDS, save_hybrid
@@ -41,11 +41,11 @@ def test_each_passes_with_a_whole_layer_of_each_kind(backend, tmp_path, name, ex
 
 
 @pytest.mark.parametrize("name", ["falcon", "granite-experts"])
-def test_a_window_in_pieces_is_the_same_window(backend, monkeypatch, tmp_path, name):
+def test_a_window_in_chunks_is_the_same_window(backend, monkeypatch, tmp_path, name):
     model = save_hybrid(name, tmp_path)
     whole = one_row(model, backend)
     with open_named(backend) as opened:
-        monkeypatch.setattr(type(opened), "piece_tokens", 9)
+        monkeypatch.setattr(type(opened), "chunk_tokens", 9)
     monkeypatch.setattr("dtypesweep.models.language.PASS_ELEMENTS", 64 * 20)
     cut = one_row(model, backend)
     assert cut.status == "pass"
@@ -54,7 +54,7 @@ def test_a_window_in_pieces_is_the_same_window(backend, monkeypatch, tmp_path, n
 
 def test_every_operator_that_computes_is_verified():
     moves_memory = {"scope", "upload", "read", "empty"}
-    assert GenericOperators.__abstractmethods__ - moves_memory <= {*VERIFIED, *vars(Verifier)}
+    assert GenericOperators.__abstractmethods__ - moves_memory <= {*VERIFIERS, *vars(Verifier)}
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_each_operator_is_seen_when_wrong(monkeypatch, tmp_path, op, out, factor
     monkeypatch.setattr(CpuBackend, op, wrong)
     with np.errstate(all="ignore"):
         row = one_row(save_hybrid("granite-experts", tmp_path))
-    assert (row.status, VERIFIED[op][0] in row.message) == ("fail", True)
+    assert (row.status, VERIFIERS[op][0] in row.message) == ("fail", True)
 
 
 def test_wrong_wiring_is_seen(monkeypatch, tmp_path, extent):
@@ -121,7 +121,10 @@ def test_only_a_near_tie_is_settled_by_the_backend():
     favoured = np.array([[False, True, False, False]] * 2)
     assert shares(logits, None, Routing(chosen=1), favoured).argmax(1).tolist() == [1, 2]
     # Two groups tie for the place that one of them is given.
-    grouped, routing = np.array([[3, 3, 0, 2, 1, 1 + 1e-7]]), Routing("sigmoid", True, 3, 3, 2)
+    grouped, routing = (
+        np.array([[3, 3, 0, 2, 1, 1 + 1e-7]]),
+        Routing(scoring="sigmoid", normalised=True, chosen=3, groups=3, kept_groups=2),
+    )
     bias = np.array([[0, 0, 0, 0.5 - 1 / (1 + np.exp(-2)) + 2 / (1 + np.exp(-1)) - 1, 0, 0]])
     for third in 3, 5:
         favoured = np.isin(np.arange(6), [0, 1, third])[None]

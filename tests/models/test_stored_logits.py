@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dtypesweep import build_model, mount
-from dtypesweep.spec.model_types import MODEL_TYPES
+from dtypesweep.spec.types import MODEL_TYPES
 from tests.helpers import DATA
 
 FOLDERS = sorted((DATA / "logits").iterdir())

@@ -15,7 +15,7 @@ from dtypesweep.formats.storage import Storage
 from dtypesweep.inputs.calibration import Calibration
 from dtypesweep.reference.operators import rmsnorm
 from dtypesweep.rounding.gptq import Curvature, round_compensated
-from dtypesweep.rounding.hessians import matrix_hessians
+from dtypesweep.rounding.hessians import hessians_by_layer
 from dtypesweep.rounding.progress import no_progress
 from dtypesweep.rounding.sampling import sample_text
 from dtypesweep.rounding.workers import in_workers, worker_count
@@ -93,7 +93,7 @@ def test_hessians_are_of_each_matrixs_own_inputs(backend):
         np.arange(40, dtype="i4").reshape(4, 10),
     )
     with open_named(backend) as opened:
-        hessians = dict(matrix_hessians(opened, master, tokens))
+        hessians = dict(hessians_by_layer(opened, master, tokens))
     assert [*hessians] == master.matrices[1:]
     embedded = master.tensors["backbone.embeddings.weight"].read(slice(0, 40))
     x = rmsnorm(embedded, master.tensors["backbone.layers.0.norm.weight"].read(), 1e-5)
@@ -136,7 +136,7 @@ def test_a_sweep_gains_and_is_verified(backend):
     ],
 )
 def test_every_command_takes_it(backend, cli, monkeypatch, arguments):
-    monkeypatch.setattr("dtypesweep.backends.cpu.CpuBackend.flush_bytes", 1 << 16)
+    monkeypatch.setattr("dtypesweep.backends.cpu.backend.CpuBackend.flush_bytes", 1 << 16)
     run = cli(*arguments, "--fit", "gptq", "--backend", backend, "--format", "json")
     assert {row["status"] for row in run.json["results"]} == {"pass"}
 

@@ -3,7 +3,7 @@ import pytest
 
 from dtypesweep.checkpoints.load import load_master
 from dtypesweep.spec import seeded
-from dtypesweep.spec.presets import PRESETS
+from dtypesweep.spec.types import PRESETS
 
 PUBLISHED = {
     "mamba-130m": 129_135_360,

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 from dtypesweep import sweep
-from dtypesweep.backends.cpu import CpuBackend
+from dtypesweep.backends.cpu.backend import CpuBackend
 from dtypesweep.backends.operators import Scan
 from dtypesweep.formats import codec
 from dtypesweep.formats.codec import ArraySource
 from dtypesweep.models.blocks import mamba, mamba2
-from dtypesweep.spec import presets
+from dtypesweep.spec.types import PRESETS
+from dtypesweep.spec.types.mamba import preset
 from dtypesweep.verify import sample
 from tests.helpers import CHECKPOINTS, MAMBA, copy_checkpoint, edit_tensors
 
@@ -48,7 +49,7 @@ def test_b_and_c_swapped_in_the_layer(monkeypatch, sampled, name):
 
 @pytest.fixture
 def negated_int4(monkeypatch, sampled):
-    monkeypatch.setitem(presets.PRESETS, "six", presets.mamba(32, 6, 64))
+    monkeypatch.setitem(PRESETS, "six", preset(32, 6, 64))
     pack = CpuBackend.pack
 
     def negated(self, source, storage):

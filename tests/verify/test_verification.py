@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dtypesweep import BackendError, sweep
-from dtypesweep.backends.cpu import CpuBackend
+from dtypesweep.backends.cpu.backend import CpuBackend
 from dtypesweep.backends.select import open_named
 from dtypesweep.formats.codec import ArraySource
 from dtypesweep.verify import sample

@@ -53,9 +53,7 @@ def no_hip_runtime(loader_message: str, library_folder: Path) -> BackendUnavaila
 def no_amd_device(status: str) -> BackendUnavailable:
     reason = f"no AMD device: {status}"
     # HIP reads CUDA's variable too, when its own is unset.
-    hip_variable = (
-        "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
-    )
+    hip_variable = f"{'HIP' if 'HIP_VISIBLE_DEVICES' in os.environ else 'CUDA'}_VISIBLE_DEVICES"
     if hidden := _hidden(reason, "ROCR_VISIBLE_DEVICES", hip_variable):
         return hidden
     if _is_wsl():

@@ -43,14 +43,7 @@ from dtypesweep.backends.gpu.programs import programs_for
 from dtypesweep.backends.gpu.runtime import Operand, Runtime, over
 from dtypesweep.backends.gpu.scans import ScanLaunch
 from dtypesweep.backends.gpu.source import Program
-from dtypesweep.backends.operators import (
-    SCORE,
-    Attend,
-    ConvStep,
-    Rotary,
-    Scan,
-    StateRounding,
-)
+from dtypesweep.backends.operators import SCORE, Attend, ConvStep, Rotary, Scan, StateRounding
 from dtypesweep.backends.shapes import Shape
 from dtypesweep.errors import InputError
 from dtypesweep.formats.activations import BFLOAT16, ActivationFormat
@@ -87,7 +80,7 @@ def _flush_bytes(device: Device) -> int:
 
 
 class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
-    piece_tokens = 4096
+    chunk_tokens = 4096
     logit_elements = 1 << 26
 
     def __init__(self, driver: Driver, device: Device, kernels: str | None, gpus: int) -> None:
@@ -172,9 +165,8 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
 
     def _new_matrix(self, tiling: Tiling, tensor_scale: float | None = None) -> DeviceMatrix:
         take = self.runtime.memory.take
-        return DeviceMatrix(
-            tiling, tuple(take(size) if size else 0 for size in tiling.sizes), tensor_scale
-        )
+        addresses = tuple(take(size) if size else 0 for size in tiling.sizes)
+        return DeviceMatrix(tiling, addresses, tensor_scale)
 
     def load(self, encoded: Encoded) -> DeviceMatrix:
         tiling, parts = tiled(encoded)
@@ -211,9 +203,8 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
 
     def gram(self, left: DeviceTensor, right: DeviceTensor, out: DeviceTensor) -> None:
         blocks = math.prod(ceil_div(size, _GRAM_SIDE) for size in out.shape)
-        self._launch(
-            Plan(Program.of("gram"), blocks, 256), left, right, out, left.shape[0], *out.shape
-        )
+        plan = Plan(Program.of("gram"), blocks, 256)
+        self._launch(plan, left, right, out, left.shape[0], *out.shape)
 
     def embed(self, matrix: DeviceMatrix, ids: DeviceTensor, out: DeviceTensor) -> None:
         program, tokens = format_program("embed", matrix.tiling.storage), out.shape[0]
@@ -321,9 +312,8 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
         queries, kv_heads = attend.length * attend.group, attend.sequences * attend.kv_heads
         plan = plans.attention(width, queries, kv_heads, attend.window, self.device.processors)
         with self.scope():
-            parts = (
-                self.empty(plan.splits * queries * kv_heads, width + 2) if plan.splits > 1 else None
-            )
+            rows = plan.splits * queries * kv_heads
+            parts = self.empty(rows, width + 2) if plan.splits > 1 else None
             inputs = attend.q, attend.k, attend.v, attend.keys, attend.values, attend.past
             sizes = attend.sequences, attend.length, attend.window, attend.kv_heads, attend.group
             views = tuple(map(view, (*inputs, out, parts)))
@@ -353,9 +343,8 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
         out: DeviceTensor,
     ) -> None:
         counts = routing.chosen, routing.groups, routing.kept_groups
-        choices = RoutingOperands(
-            (routing.scoring == "sigmoid", routing.normalised, *counts), routing.factor
-        )
+        flags = routing.scoring == "sigmoid", routing.normalised
+        choices = RoutingOperands((*flags, *counts), routing.factor)
         plan = Plan(Program.of("route"), x.shape[0], 256)
         self._launch(plan, x, router, correction, choices, out, *router.shape)
 

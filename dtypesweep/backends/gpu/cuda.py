@@ -168,16 +168,12 @@ class CudaDriver(Driver):
 
         found = []
         entries = re.split(r"Compiling entry function '(\w+)' for 'sm_(\d+)", log)[1:]
-        for kernel, capability, text in zip(
-            entries[::3], entries[1::3], entries[2::3], strict=True
-        ):
+        for kernel, capability, text in zip(*(entries[i::3] for i in range(3)), strict=True):
             registers, shared = number("registers", text), number("bytes smem", text)
-            warps = occupancy(
-                int(capability), number(rf"threads in {kernel}\.", log), registers, shared
-            )
-            found.append(
-                Resources(kernel, registers, number("bytes spill stores", text), shared, warps)
-            )
+            threads = number(rf"threads in {kernel}\.", log)
+            warps = occupancy(int(capability), threads, registers, shared)
+            spilled = number("bytes spill stores", text)
+            found.append(Resources(kernel, registers, spilled, shared, warps))
         return found
 
     def open(self, device: Device) -> None:

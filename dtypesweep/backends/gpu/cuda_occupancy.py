@@ -23,11 +23,9 @@ def occupancy(capability: int, threads: int, registers: int, shared_bytes: int) 
     most_warps, shared_kib = _LIMITS[capability]
     reserved, grain = (1024, 128) if capability >= 80 else (0, 256)
     block_warps = ceil_div(threads, WARP)
-    warps_with_registers = (
-        _REGISTERS_PER_LANE // _REGISTER_GRAIN // ceil_div(registers, _REGISTER_GRAIN)
-    )
-    blocks = min(
-        min(most_warps, _SCHEDULERS * warps_with_registers) // block_warps,
-        (shared_kib << 10) // grain // max(1, ceil_div(shared_bytes + reserved, grain)),
-    )
+    grains = ceil_div(registers, _REGISTER_GRAIN)
+    warps_with_registers = _REGISTERS_PER_LANE // _REGISTER_GRAIN // grains
+    by_warps = min(most_warps, _SCHEDULERS * warps_with_registers) // block_warps
+    by_memory = (shared_kib << 10) // grain // max(1, ceil_div(shared_bytes + reserved, grain))
+    blocks = min(by_warps, by_memory)
     return blocks * block_warps // _SCHEDULERS

@@ -54,7 +54,7 @@ class Tiling:
 
     @property
     def scale_words(self) -> int:
-        """Counts those of a padded row. One scale for the tensor is repeated for each row."""
+        """Counts the scale words of a padded row. A tensor's one scale is repeated for each row."""
         return self.storage.scale_shape(1, self.k_tiles * K_TILE)[1] or 1
 
     @property
@@ -64,7 +64,7 @@ class Tiling:
 
     @property
     def runs(self) -> int:
-        """Counts those of one padded row."""
+        """Counts the runs of one padded row."""
         return self.k_tiles * K_TILE // self.run_codes
 
     @property
@@ -76,11 +76,8 @@ class Tiling:
         """Bytes of codes, scales and offsets."""
         element = self.storage.element
         codes = self.tiles * TILE_ROWS * self.k_tiles * K_TILE * element.bits // 8
-        return (
-            codes,
-            self.scale_count * self.storage.word_bytes,
-            self.scale_count * 4 * self.storage.stores_offsets,
-        )
+        scales = self.scale_count * self.storage.word_bytes
+        return codes, scales, self.scale_count * 4 * self.storage.stores_offsets
 
 
 @dataclass(frozen=True)
@@ -102,9 +99,8 @@ def _tiled_codes(encoded: Encoded, tiling: Tiling) -> Array:
 
     def tile_block(rows: slice) -> None:
         tiles = slice(rows.start // TILE_ROWS, ceil_div(rows.stop, TILE_ROWS))
-        padded = np.zeros(
-            (len(tiled[tiles]) * TILE_ROWS, tiling.k_tiles * K_TILE), element.code_type
-        )
+        shape = len(tiled[tiles]) * TILE_ROWS, tiling.k_tiles * K_TILE
+        padded = np.zeros(shape, element.code_type)
         padded[: rows.stop - rows.start, : tiling.columns] = codes_of(encoded, rows)
         words = pack(padded, element.bits).view("<u4")
         by_slot = words.reshape(-1, TILE_ROWS, tiling.k_tiles, QUARTERS, loads, load_words)

@@ -56,9 +56,8 @@ class InputSplit:
 
     @property
     def program(self) -> Program:
-        return Program.of(
-            "split_inputs", BLOCK_TOKENS=self.block_tokens, HALF_TERMS=int(self.in_float16)
-        )
+        half_terms = int(self.in_float16)
+        return Program.of("split_inputs", BLOCK_TOKENS=self.block_tokens, HALF_TERMS=half_terms)
 
     @property
     def bytes_per_token_k_tile(self) -> int:
@@ -122,13 +121,9 @@ def _single(product: Product, target: Target, processors: int) -> TokenPlan:
     tiles = ceil_div(tiling.rows, MATRIX_CORE_ROWS)
     block_tiles = min(_MOST_SINGLE_TILES, waves, ceil_div(tiles * product.tokens, processors))
     splits = _even_split(tiling.k_tiles, waves // block_tiles)
-    program = format_program(
-        "linear_single",
-        tiling.storage,
-        MOST_K_TILES=min(most for most in _SINGLE_K_TILES if most >= tiling.k_tiles),
-        MOST_WAVES=waves,
-        CONV_TAPS=product.conv_taps,
-    )
+    k_tiles = min(most for most in _SINGLE_K_TILES if most >= tiling.k_tiles)
+    sizes = {"MOST_K_TILES": k_tiles, "MOST_WAVES": waves, "CONV_TAPS": product.conv_taps}
+    program = format_program("linear_single", tiling.storage, **sizes)
     blocks = ceil_div(tiles, block_tiles) * product.tokens
     return TokenPlan(program, blocks, block_tiles * splits * target.wave, splits)
 

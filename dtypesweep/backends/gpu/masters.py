@@ -19,9 +19,7 @@ class Masters:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._room = int(runtime.driver.free_bytes() * _SHARE_OF_FREE_MEMORY)
-        self._kept: weakref.WeakKeyDictionary[MatrixSource, DeviceTensor] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._kept = weakref.WeakKeyDictionary[MatrixSource, DeviceTensor]()
         self._frees = ExitStack()
 
     def fetch(self, source: MatrixSource) -> DeviceTensor:

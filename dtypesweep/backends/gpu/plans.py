@@ -35,9 +35,8 @@ class SplitPlan(Plan):
 
 def format_program(file: str, storage: Storage, **definitions: int) -> Program:
     element, scaling = storage.element.device_type, storage.scaling.device_type(storage.element)
-    return Program.of(
-        file, FORMAT=element, SCALING=scaling, GROUP=storage.group or 0, **definitions
-    )
+    group = storage.group or 0
+    return Program.of(file, FORMAT=element, SCALING=scaling, GROUP=group, **definitions)
 
 
 def encode(storage: Storage) -> Program:
@@ -84,14 +83,8 @@ def scan(states: int, shared_decay: bool, groups: int, group_channels: int) -> P
     channels = max(16, 128 // lanes)
     # Shared memory holds a span of every thread's outputs, and of B and C.
     span = 4 * lanes if states <= 32 else 16 if states <= 128 else 4
-    program = Program.of(
-        "scan",
-        STATE=states,
-        LANES=lanes,
-        CHANNELS=channels,
-        SPAN=span,
-        SHARED_DECAY=int(shared_decay),
-    )
+    sizes = {"STATE": states, "LANES": lanes, "CHANNELS": channels, "SPAN": span}
+    program = Program.of("scan", **sizes, SHARED_DECAY=int(shared_decay))
     return Plan(program, groups * ceil_div(group_channels, channels), lanes * channels)
 
 
@@ -114,9 +107,8 @@ def scan_chunks(states: int, heads: int, head_channels: int, target: Target) -> 
 def rounded_scan(storage: Storage, states: int, channels: int) -> Plan:
     """`channels` counts those of every sequence."""
     lanes = _channel_lanes(states)
-    program = Program.of(
-        "rounded_scan", FORMAT=storage.element.device_type, STATE=states, LANES=lanes
-    )
+    element = storage.element.device_type
+    program = Program.of("rounded_scan", FORMAT=element, STATE=states, LANES=lanes)
     return Plan(program, ceil_div(channels * lanes, 128), 128)
 
 

@@ -18,26 +18,6 @@ from dtypesweep.backends.shapes import (
     ScanShape,
     Shape,
 )
-from dtypesweep.formats.storage import Storage
-
-_SINGLE_VARIANTS = (
-    "elementwise",
-    "stream",
-    "rmsnorm",
-    "rotary",
-    "round_activations",
-    "score",
-    "gram",
-    "route",
-)
-# (states, shared decay) of the smoke block, Mamba and Mamba-2.
-_SCANS = (1, True), (16, False), (128, True)
-# (tokens, rows, columns) that lead a device of this many processors to every linear variant.
-_LINEARS = [(1, 8, 4096), (1, 65536, 4096), (16, 4096, 4096), (2048, 4096, 4096)]
-_LINEARS += [(1, 2048, columns) for columns in (2048, 4096)]
-# The in_proj of mamba-130m and of larger models, which decoding fuses with the convolution.
-_CONVOLVED = (1, 3072, 768), (1, 8192, 2048)
-_PROCESSORS = 128
 
 
 def _linear(shape: LinearShape, target: Target, processors: int, kernels: str) -> list[Program]:
@@ -89,22 +69,3 @@ def programs_for(
             case str(name):
                 programs.append(Program.of(name))
     return list(dict.fromkeys(programs))
-
-
-def catalogue(target: Target, storages: Iterable[Storage]) -> dict[Program, str | None]:
-    """Lists every program that the published models need, with the first dtype that uses it."""
-    shapes: list[Shape] = [*_SINGLE_VARIANTS]
-    for length in 1, 2:
-        shapes += [ConvShape(4, length), *(ScanShape(*scan, length) for scan in _SCANS)]
-    shapes += [ScanShape(*scan, 2048, "matrix") for scan in _SCANS]
-    shapes += [AttentionShape(width, queries) for width in (64, 128) for queries in (1, 2048)]
-    programs = dict.fromkeys(programs_for(shapes, target, _PROCESSORS, "portable"))
-    for storage in storages:
-        shapes = [EncodeShape(storage), EmbedShape(storage), LinearAndScanShape(storage, 256, 16)]
-        for kernels in "portable", "matrix":
-            shapes += [LinearShape(storage, *sizes, kernels) for sizes in _LINEARS]
-            shapes += [LinearShape(storage, *sizes, kernels, conv_taps=4) for sizes in _CONVOLVED]
-        for program in programs_for(shapes, target, _PROCESSORS, "portable"):
-            decodes = "FORMAT" in dict(program.definitions)
-            programs.setdefault(program, storage.dtype.name if decodes else None)
-    return programs

@@ -103,10 +103,8 @@ class RocmDriver(Driver):
         calls = {"hip_runtime": "hipRuntimeGetVersion", "hip_driver": "hipDriverGetVersion"}
         numbers = {name: self._call(call) for name, call in calls.items()}
         _, compiler_files = self._hiprtc()
-        return {
-            name: f"{number // 10**7}.{number // 10**5 % 100}.{number % 10**5}"
-            for name, number in numbers.items()
-        } | {"hiprtc": " ".join(path.name for path in compiler_files)}
+        dotted = {k: f"{n // 10**7}.{n // 10**5 % 100}.{n % 10**5}" for k, n in numbers.items()}
+        return dotted | {"hiprtc": " ".join(path.name for path in compiler_files)}
 
     def warnings(self) -> tuple[str, ...]:
         if _OVERRIDE not in os.environ:
@@ -145,13 +143,8 @@ class RocmDriver(Driver):
         return f"hipRTC {version} {files}"
 
     def options(self, target: Target) -> list[str]:
-        return [
-            f"--offload-arch={target.name}",
-            "-O3",
-            "-std=c++17",
-            "-ffp-contract=off",
-            "-Rpass-analysis=kernel-resource-usage",
-        ]
+        remarks = "-Rpass-analysis=kernel-resource-usage"
+        return [f"--offload-arch={target.name}", "-O3", "-std=c++17", "-ffp-contract=off", remarks]
 
     def compile(self, source: str, options: list[str]) -> tuple[bytes, str]:
         program = self._rtc("hiprtcCreateProgram", source.encode(), b"kernel.hip", 0, [], [])

@@ -50,12 +50,9 @@ def _version(library: Path) -> tuple[float, ...]:
 
 
 def newest_library(name: str, folders: list[Path]) -> Path | None:
-    found = [
-        path
-        for folder in folders
-        for path in sorted(folder.glob(f"lib{name}.so*"))
-        if re.fullmatch(r"(\.\d[\w-]*)*", path.name.partition(".so")[2]) and os.path.isfile(path)
-    ]
+    paths = (path for folder in folders for path in sorted(folder.glob(f"lib{name}.so*")))
+    is_version = re.compile(r"(\.\d[\w-]*)*").fullmatch
+    found = [p for p in paths if is_version(p.name.partition(".so")[2]) and os.path.isfile(p)]
     return max(found, key=_version, default=None)
 
 

@@ -67,10 +67,8 @@ class ScanLaunch:
 
     def rounded(self, rounding: StateRounding) -> None:
         size, element = self._size, rounding.storage.element
-        choices = RoundingOperands(
-            (rounding.key or 0, rounding.first_token),
-            rounding.key is not None,
-            (value_limit(element), *level_limits(element)),
-        )
+        words = rounding.key or 0, rounding.first_token
+        limits = value_limit(element), *level_limits(element)
+        choices = RoundingOperands(words, rounding.key is not None, limits)
         plan = plans.rounded_scan(rounding.storage, size.states, size.sequences * size.channels)
         self._runtime.launch(plan, self._operands, choices, size.sequences, self._decays)

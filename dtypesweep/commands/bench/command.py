@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from dtypesweep.backends.base import Backend
 from dtypesweep.backends.operators import ScanSizes
@@ -76,8 +77,7 @@ def _within_limit(what: str, *sizes: int) -> None:
 
 
 def model_plan(workload: Workload, dtypes: list[DType]) -> BenchPlan:
-    if workload.master.is_smoke:
-        raise InputError("bench needs a language model: a preset, a path or a hub id")
+    workload.require_language("bench")
     tokens, recipe = workload.inputs[: workload.batch or 1], workload.recipe
     if tokens.shape[1] < 2:
         raise InputError("bench needs --seq-len 2 or more, to compare decode with prefill")
@@ -90,7 +90,7 @@ def model_plan(workload: Workload, dtypes: list[DType]) -> BenchPlan:
 
     @functools.cache
     def calibrator(backend: Backend) -> Calibrator:
-        return Calibrator(backend, workload.master, workload.calibration)
+        return Calibrator(backend, workload)
 
     return BenchPlan(
         workload.master.source,
@@ -155,14 +155,7 @@ def scan_plan(shape: tuple[int, ...], heads: int | None, groups: int, seed: int)
         _within_limit("--groups × --shape", groups, sequences, length, states)
         source += f" heads={heads} groups={groups}"
         settings |= {"heads": heads, "groups": groups}
-    sizes = ScanSizes(
-        sequences=sequences,
-        length=length,
-        channels=channels,
-        heads=heads or channels,
-        groups=groups,
-        states=states,
-    )
+    sizes = ScanSizes(sequences, length, channels, heads or channels, groups, states)
     return BenchPlan(
         source,
         settings,
@@ -173,9 +166,8 @@ def scan_plan(shape: tuple[int, ...], heads: int | None, groups: int, seed: int)
 
 
 def _row(dtype: DType, status: Status, message: str | None) -> BenchRow:
-    return BenchRow(
-        dtype=dtype.name, bits=dtype.bits, extended=dtype.extended, status=status, message=message
-    )
+    named: dict[str, Any] = {"dtype": dtype.name, "bits": dtype.bits, "extended": dtype.extended}
+    return BenchRow(**named, status=status, message=message)
 
 
 def _timed(dtype: DType, run: TimedRun, timer: Timer, bandwidth: float | None) -> BenchRow:
@@ -209,8 +201,8 @@ def bench(
     with running(report, backend_request) as backend:
         if backend is None:
             return report
-        if doubt := backend.identity.graph_warning:
-            report.warn(doubt)
+        if warning := backend.identity.graph_warning:
+            report.warn(warning)
         for dtype in plan.dtypes:
             backend.expect(plan.shapes(dtype))
         timer = Timer(backend, repeats)

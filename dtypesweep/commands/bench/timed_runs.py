@@ -13,7 +13,7 @@ from dtypesweep.backends.operators import Scan, ScanSizes, Tensor
 from dtypesweep.formats.codec import MatrixSource
 from dtypesweep.formats.storage import Storage
 from dtypesweep.formats.stored_matrix import StoredMatrix
-from dtypesweep.models.language import LanguageModel, Pass, Piece, Schedule
+from dtypesweep.models.language import Chunk, LanguageModel, Pass, Schedule
 from dtypesweep.models.mounted import MountedWeights
 from dtypesweep.models.stored import StoredModel
 from dtypesweep.reference.operators import relative_error
@@ -67,9 +67,7 @@ def linear_runs(
         verifier = Verifier(backend, lambda _: stored)
         verifier.operators.linear(x, matrices[0], out)
         used = matrices[: _copies(backend, size + 4 * tokens * (rows + columns))]
-        recording = verifier.record(
-            lambda: [backend.linear(x, matrix, out) for matrix in used], out
-        )
+        recording = verifier.record(lambda: [backend.linear(x, copy, out) for copy in used], out)
         flops = 2 * tokens * rows * columns
         return TimedRun("linear", tokens, recording, verifier.verdict, size, flops, len(used))
 
@@ -80,16 +78,12 @@ def scan_operands(size: ScanSizes, mamba2: bool, seed: int) -> Scan[Array]:
     tokens = size.sequences * size.length
     u, gate = (_normal(seed, name, tokens, size.channels) for name in ("u", "gate"))
     b, c = (_normal(seed, name, tokens, size.groups * size.states) for name in "bc")
-    delta, bias = (
-        _normal(seed, "delta", tokens, size.heads),
-        _normal(seed, "bias", 1, size.heads) - 4,
-    )
+    delta = _normal(seed, "delta", tokens, size.heads)
+    bias = _normal(seed, "bias", 1, size.heads) - 4
     # The rates that each model starts its training with.
-    rates = (
-        np.linspace(1, 16, size.heads)[:, None]
-        if mamba2
-        else np.tile(np.arange(1, size.states + 1), (size.heads, 1))
-    )
+    rates = np.tile(np.arange(1.0, size.states + 1), (size.heads, 1))
+    if mamba2:
+        rates = np.linspace(1, 16, size.heads)[:, None]
     state = _normal(seed, "state", size.sequences * size.channels, size.states)
     skip = np.ones((1, size.heads), np.float32)
     return Scan(u, delta, np.log(rates, dtype=np.float32), b, c, state, skip, bias, gate)
@@ -107,11 +101,8 @@ def scan_run(backend: Backend, size: ScanSizes, mamba2: bool, seed: int) -> Time
     verifier, first_state = Verifier(backend), backend.upload(scan.state)
     last, out = runs[-1]
     verifier.operators.scan(last, out)
-    recording = verifier.record(
-        lambda: [backend.scan(*run) for run in runs],
-        out,
-        lambda: backend.copy(first_state, last.state),
-    )
+    reset = partial(backend.copy, first_state, last.state)
+    recording = verifier.record(lambda: [backend.scan(*run) for run in runs], out, reset)
     return TimedRun("scan", tokens, recording, verifier.verdict, moved, runs_recorded=len(runs))
 
 
@@ -123,20 +114,17 @@ class _Stream:
         self._states = network.new_state(sequences, window)
 
     def feed(self, ids: Tensor, logits: Tensor, fresh: bool) -> None:
-        network, piece = self._network, Piece(0, ids.shape[0], self._sequences, fresh)
+        network, chunk = self._network, Chunk(0, ids.shape[0], self._sequences, fresh)
         with network.holding_head():
-            hidden = network.hidden(ids, Pass((piece,)), self._states)
-            network.logits(network.watcher.outside_layers(piece), hidden, logits)
+            hidden = network.hidden(ids, Pass((chunk,)), self._states)
+            network.logits(network.watcher.outside_layers(chunk), hidden, logits)
 
 
 def _cost(model: StoredModel, tokens: int) -> tuple[int, int]:
     """Gives the bytes that are read and the FLOPs of the matrices, if experts are chosen evenly."""
     master, architecture = model.master, model.master.architecture
-    used = {
-        index: branch.block.routing.chosen / branch.block.count
-        for index, branch in architecture.branches()
-        if isinstance(branch.block, Experts)
-    }
+    blocks = ((index, branch.block) for index, branch in architecture.branches())
+    used = {i: b.routing.chosen / b.count for i, b in blocks if isinstance(b, Experts)}
     size = flops = 0.0
     # An embedding that is not also the head is only looked up.
     for name in master.tensors.keys() - ({architecture.embedding} - {master.head}):
@@ -151,20 +139,16 @@ def model_runs(backend: Backend, model: StoredModel, tokens: Array) -> list[Time
     """Prefill gives logits for every token. Decode is one step of each sequence, at its end."""
     (sequences, length), architecture = tokens.shape, model.master.architecture
     weights, vocabulary = MountedWeights(backend, model).mount_all(), architecture.vocabulary
-    stream, in_graph = (
-        _Stream(LanguageModel(weights), sequences, length),
-        not architecture.blocks(Experts),
-    )
+    stream = _Stream(LanguageModel(weights), sequences, length)
+    in_graph = not architecture.blocks(Experts)
     ids, logits = backend.upload(tokens.reshape(-1, 1)), backend.empty(tokens.size, vocabulary)
     step_ids, step_logits = backend.upload(tokens[:, :1]), backend.empty(sequences, vocabulary)
 
-    sample = VerifySample(
-        weights, Schedule((Pass((Piece(0, tokens.size, sequences),)),), False), "sample"
-    )
+    one_pass = Pass((Chunk(0, tokens.size, sequences),))
+    sample = VerifySample(weights, Schedule((one_pass,), False), "sample")
     _Stream(LanguageModel(weights, sample), sequences, length).feed(ids, logits, fresh=True)
-    prefill = sample.verifier.record(
-        lambda: stream.feed(ids, logits, True), logits, in_graph=in_graph
-    )
+    feed_all = partial(stream.feed, ids, logits, fresh=True)
+    prefill = sample.verifier.record(feed_all, logits, in_graph=in_graph)
     decode = backend.record(lambda: stream.feed(step_ids, step_logits, fresh=False), in_graph)
 
     # The last tokens again, a step at a time, from the state that the others leave.

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from dtypesweep.backends.select import note_absence
 from dtypesweep.backends.survey import VendorSurvey
-from dtypesweep.backends.vendors import VENDORS
+from dtypesweep.backends.vendors import VENDORS, is_gpu
 from dtypesweep.commands.check.processes import DeviceProcess, device_error, run_side_by_side
 from dtypesweep.commands.check.records import CheckedDevice, CheckReport, CheckRequest, CheckRow
 from dtypesweep.commands.check.suite import run_checks, shapes_of
@@ -72,11 +72,8 @@ def _every_gpu(request: CheckRequest, on_row: OnRow) -> CheckReport:
         # With no GPU this is a plain `check`, whose SKIP has just been said.
         alone = replace(backend_request, device=None, on_skip=None)
         return _one_device(replace(request, backend_request=alone), on_row)
-    processes = [
-        _on_device(request, vendor, index, on_row)
-        for vendor, count in counts.items()
-        for index in range(count)
-    ]
+    gpus = [(vendor, index) for vendor, count in counts.items() for index in range(count)]
+    processes = [_on_device(request, vendor, index, on_row) for vendor, index in gpus]
     report.backend = next(iter(counts), None)
     with _gathering(report, processes):
         for vendor, count in counts.items():
@@ -86,14 +83,16 @@ def _every_gpu(request: CheckRequest, on_row: OnRow) -> CheckReport:
     return report
 
 
+def _is_hipblaslt_on_another_gpu(row: CheckRow) -> bool:
+    return row.op == "vendor" and is_gpu(row.device) and not row.device.startswith("rocm")
+
+
 def _skip_failure(report: CheckReport) -> str | None:
-    if report.backend in (None, "cpu") and report.skipped:
+    if not is_gpu(report.backend) and report.skipped:
         return "--fail-on-skip, and no GPU was available"
     skipped = [row for row in report.results if row.status == "skip"]
     # Nothing could make hipBLASLt run outside ROCm, so that SKIP counts only if it is all there is.
-    curable = [
-        row for row in skipped if row.op != "vendor" or row.device.startswith(("rocm", "cpu"))
-    ]
+    curable = [row for row in skipped if not _is_hipblaslt_on_another_gpu(row)]
     if curable or len(skipped) == len(report.results):
         return f"--fail-on-skip, and {len(curable or skipped)} check(s) were skipped"
     return None

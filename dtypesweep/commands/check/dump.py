@@ -14,7 +14,8 @@ import numpy as np
 
 from dtypesweep.errors import InputError
 from dtypesweep.files import read_json_object
-from dtypesweep.verify.case import Arrays, Case, Output
+from dtypesweep.verify.case import Arrays, Case
+from dtypesweep.verify.outputs import Output
 
 DUMP_FORMAT = 1
 

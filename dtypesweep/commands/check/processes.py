@@ -31,9 +31,8 @@ class DeviceProcess:
     def __init__(self, request: CheckRequest, on_row: Callable[[CheckRow], None]) -> None:
         backend_request = replace(request.backend_request, require_gpu=True, on_skip=None)
         self._request, self._on_row = replace(request, backend_request=backend_request), on_row
-        self.device = CheckedDevice(
-            device_label(backend_request.backend, backend_request.device), backend_request.backend
-        )
+        label = device_label(backend_request.backend, backend_request.device)
+        self.device = CheckedDevice(label, backend_request.backend)
         self.rows: list[CheckRow] = []
         self.warnings: list[str] = []
 
@@ -96,4 +95,6 @@ def run_side_by_side(processes: list[DeviceProcess]) -> None:
         running = list(processes)
         while running:
             ready = wait([process.connection for process in running])
-            running = [each for each in running if each.connection not in ready or each.receive()]
+            running = [
+                child for child in running if child.connection not in ready or child.receive()
+            ]

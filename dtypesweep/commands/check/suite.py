@@ -11,8 +11,7 @@ import numpy as np
 
 from dtypesweep.backends.base import Backend
 from dtypesweep.backends.shapes import Shape
-from dtypesweep.commands.check import block_checks, dump, gpu_checks, step_checks
-from dtypesweep.commands.check import storage_checks as stored
+from dtypesweep.commands.check import dump
 from dtypesweep.commands.check.records import (
     CheckedDevice,
     CheckReport,
@@ -25,22 +24,23 @@ from dtypesweep.commands.check.records import (
 from dtypesweep.commands.outcome import ROW_ERRORS, describe_error, running
 from dtypesweep.errors import BackendError, InputError, suggest
 from dtypesweep.formats.registry import DType
-from dtypesweep.verify.case import Arrays, Case, GuardedMemory, Output, Skipped
-from dtypesweep.verify.operators import CHECKED
-
-OPS = stored.OPS | step_checks.OPS | block_checks.OPS | CHECKED | gpu_checks.OPS
+from dtypesweep.verify.case import Arrays, Case
+from dtypesweep.verify.operator import Skipped
+from dtypesweep.verify.operators import OPERATORS
+from dtypesweep.verify.outputs import GuardedMemory, Output
 
 
 def select(dtypes: list[DType], ops: Iterable[str], kernels: str | None = None) -> list[Job]:
-    wanted = [name.strip().lower() for entry in ops for name in entry.split(",")] or list(OPS)
+    wanted = [name.strip().lower() for entry in ops for name in entry.split(",")] or list(OPERATORS)
     for op in wanted:
-        if op not in OPS:
-            raise InputError(f"unknown --op {op!r}{suggest(op, OPS)}; there are {', '.join(OPS)}")
-    cases = [case for op in OPS.values() for case in op.cases]
+        if op not in OPERATORS:
+            raise InputError(
+                f"unknown --op {op!r}{suggest(op, OPERATORS)}; there are {', '.join(OPERATORS)}"
+            )
+    cases = [case for op in OPERATORS.values() for case in op.cases]
     for dtype in dtypes:
         first = dtype is dtypes[0]
-        cases += [*stored.cases(dtype, first), *stored.long_row_cases(dtype, first)]
-        cases += (case for op in OPS.values() for case in op.dtype_cases(dtype, first))
+        cases += (case for op in OPERATORS.values() for case in op.dtype_cases(dtype, first))
     chosen = (case for case in cases if not kernels or case.kernels in (None, kernels))
     return _vendor_last([(case, None) for case in chosen if case.op in wanted])
 
@@ -53,18 +53,19 @@ def _vendor_last(jobs: list[Job]) -> list[Job]:
 def from_dump(folder: Path) -> list[Job]:
     jobs: list[Job] = list(dump.load(folder))
     for case, _ in jobs:
-        if case.op not in OPS:
+        if case.op not in OPERATORS:
             raise InputError(f"{folder} holds a check of the unknown op {case.op!r}")
     return _vendor_last(jobs)
 
 
 def shapes_of(jobs: list[Job]) -> list[Shape]:
     """Leaves out dumps, whose sizes have not been checked yet."""
-    return [shape for case, dumped in jobs if dumped is None for shape in OPS[case.op].shapes(case)]
+    cases = (case for case, dumped in jobs if dumped is None)
+    return [shape for case in cases for shape in OPERATORS[case.op].shapes_of(case)]
 
 
 def make_inputs(case: Case) -> Arrays:
-    return OPS[case.op].make(case, np.random.default_rng(zlib.crc32(case.name.encode())))
+    return OPERATORS[case.op].make(case, np.random.default_rng(zlib.crc32(case.name.encode())))
 
 
 def _outputs(backend: Backend, case: Case, inputs: Arrays, iterations: int) -> list[Output]:
@@ -73,7 +74,7 @@ def _outputs(backend: Backend, case: Case, inputs: Arrays, iterations: int) -> l
     def once() -> list[Output]:
         with backend.scope():
             memory = GuardedMemory(backend)
-            return OPS[case.op].run(memory, case, inputs) + memory.margins()
+            return OPERATORS[case.op].run(memory, case, inputs) + memory.margins()
 
     first = once()
     for repeat in range(2, iterations + 1):
@@ -148,10 +149,8 @@ def run_checks(
         identity = backend.identity
         label = device_label(identity.backend, identity.device.get("index"))
         facts = identity.backend, identity.device, report.kernels, identity.versions
-        report.devices, report.gpus_left_out = (
-            [CheckedDevice(label, *facts)],
-            max(identity.gpus - 1, 0),
-        )
+        report.devices = [CheckedDevice(label, *facts)]
+        report.gpus_left_out = max(identity.gpus - 1, 0)
         on_open(report.devices[0])
         if identity.graph_warning and any(case.op == "graph" for case, _ in jobs):
             report.warn(identity.graph_warning)
@@ -170,9 +169,8 @@ def run_checks(
                 ran = replace(case, kernels=case.kernels and kernels)
                 saved = request.dump_to and dump.Dump(request.dump_to, ran, inputs, where)
                 with closing(saved) if saved else nullcontext():
-                    row, outputs = _run_or_refuse(
-                        backend.with_kernels(kernels), ran, inputs, iterations, dumped is not None
-                    )
+                    chosen, is_dump = backend.with_kernels(kernels), dumped is not None
+                    row, outputs = _run_or_refuse(chosen, ran, inputs, iterations, is_dump)
                     if saved and row.status in ("fail", "error"):
                         saved.keep(outputs, row.message)
             row.seconds = time.perf_counter() - started

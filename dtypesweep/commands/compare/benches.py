@@ -38,7 +38,4 @@ def compare_benches(a: StoredReport, b: StoredReport, max_slowdown: float) -> li
     require_same_settings(a, b)
     if not any(map(_seconds, before.values())):
         raise a.error("holds no time, so nothing could regress from it")
-    return [
-        _compare_rows(name, before.get(name), after.get(name), max_slowdown)
-        for name in before | after
-    ]
+    return [_compare_rows(k, before.get(k), after.get(k), max_slowdown) for k in before | after]

@@ -1,5 +1,6 @@
 """What newly fails, is skipped or is missing, between two runs of `check`."""
 
+from dtypesweep.backends.vendors import is_gpu
 from dtypesweep.commands.check.records import device_label
 from dtypesweep.commands.compare.records import Comparison
 from dtypesweep.commands.compare.stored import StoredReport
@@ -31,7 +32,7 @@ def compare_checks(a: StoredReport, b: StoredReport) -> list[Comparison]:
     if not any(row["status"] == "pass" for rows in before.values() for row in rows.values()):
         raise a.error("holds no check that passed, so nothing could regress from it")
     # Any two devices may be compared, but the CPU cannot stand in for a GPU that has gone.
-    if len(before) == len(after) == 1 and ("cpu" in before or "cpu" not in after):
+    if len(before) == len(after) == 1 and (is_gpu(*after) or not is_gpu(*before)):
         return _compare_device("", *before.values(), *after.values())
     results = []
     for label in before | after:

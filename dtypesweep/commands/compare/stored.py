@@ -58,8 +58,8 @@ class StoredReport:
         if content.get("backend") is None or not rows:
             raise self.error("computed nothing")
         # Two checks can share a name, and then one that did not pass stands for both.
-        doubtful = (row for row in rows if row["status"] != "pass")
-        return {key(row): row for row in (*rows, *doubtful)}
+        not_passed = (row for row in rows if row["status"] != "pass")
+        return {key(row): row for row in (*rows, *not_passed)}
 
 
 def require_same_settings(a: StoredReport, b: StoredReport) -> None:

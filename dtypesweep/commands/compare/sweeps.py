@@ -5,7 +5,7 @@ import math
 from dtypesweep.commands.compare.records import Comparison
 from dtypesweep.commands.compare.stored import StoredReport, require_same_settings, usable_number
 from dtypesweep.files import Json
-from dtypesweep.formats.activations import FLOAT32
+from dtypesweep.runtimes import FLOAT32
 
 # Shares of the output's norm. A probe's random signs keep any error near the size of its norm.
 TOLERANCE = 1e-4
@@ -68,9 +68,7 @@ def _share_apart(a: Json, b: Json, name: str, relative: float, absolute: float =
 
 
 def _compare_losses(row: Comparison, a: Json, b: Json, cause: str) -> Comparison:
-    shares = {
-        name: _share_apart(a, b, name, _SIMILAR_LOSS, floor) for name, floor in _LOSSES.items()
-    }
+    shares = {k: _share_apart(a, b, k, _SIMILAR_LOSS, floor) for k, floor in _LOSSES.items()}
     worst = max(shares, key=shares.__getitem__)
     row.share_of_tolerance = shares[worst]
     row.status = "similar" if row.share_of_tolerance <= 1 else "differs"
@@ -97,15 +95,11 @@ def _compare_rows(a: Json, b: Json, calibrated: bool) -> Comparison:
     norm = max(first["output_norm"], second["output_norm"]) or 1.0
     allowed = dict.fromkeys(first | second, TOLERANCE * norm)
     allowed["checksum"] += _CHECKSUM_BIAS * norm * math.sqrt(math.prod(a["shape"]))
-    shares = {
-        name: abs(first.get(name, math.nan) - second.get(name, math.nan)) / limit
-        for name, limit in allowed.items()
-    }
+    gaps = {name: abs(first.get(name, math.nan) - second.get(name, math.nan)) for name in allowed}
+    shares = {name: gaps[name] / limit for name, limit in allowed.items()}
     if a["activations"] != FLOAT32 and any(share > 1 for share in shares.values()):
         return _compare_losses(row, a, b, "some activations were rounded apart")
-    shares |= {
-        name: _share_apart(a, b, name, _SAME_FIGURE, floor) for name, floor in _FIGURES.items()
-    }
+    shares |= {k: _share_apart(a, b, k, _SAME_FIGURE, floor) for k, floor in _FIGURES.items()}
     worst = max(shares, key=lambda name: math.inf if math.isnan(shares[name]) else shares[name])
     row.share_of_tolerance = shares[worst]
     if shares[worst] <= 1:
@@ -125,9 +119,8 @@ def compare_sweeps(a: StoredReport, b: StoredReport) -> list[Comparison]:
 
     def compared(dtype: str) -> Comparison:
         if dtype in rows_a and dtype in rows_b:
-            return _compare_rows(
-                rows_a[dtype], rows_b[dtype], a.content["settings"].get("fit") == "gptq"
-            )
+            calibrated = a.content["settings"].get("fit") == "gptq"
+            return _compare_rows(rows_a[dtype], rows_b[dtype], calibrated)
         message = f"only in {'A' if dtype in rows_a else 'B'}"
         return Comparison(name=dtype, dtype=dtype, status="missing", message=message)
 

@@ -1,1 +1,1 @@
-"""`quantize`: from a budget or a dtype to a GGUF file, measured."""
+"""`quantize`: from a budget or a dtype to a file for a runtime, measured."""

@@ -9,24 +9,18 @@ import numpy as np
 
 from dtypesweep.arguments import option
 from dtypesweep.arrays import Array
-from dtypesweep.checkpoints.gguf.activations import input_format
-from dtypesweep.checkpoints.gguf.blocks import GGML_NAMES, ggml_block
 from dtypesweep.errors import InputError, warn
 from dtypesweep.formats.activations import ActivationFormat
 from dtypesweep.formats.codec import ArraySource, Encoder
-from dtypesweep.formats.registry import DType, find_dtype
 from dtypesweep.formats.storage import Storage
 from dtypesweep.measure.input_survey import HEADROOM, SurveyedInputs
 from dtypesweep.models.stored import Recipe
 from dtypesweep.rounding.damage import sample_rows
-from dtypesweep.spec.master import Master, MasterTensor
+from dtypesweep.runtimes.base import Group, Runtime, Writer
+from dtypesweep.spec.master import MasterTensor
 
-# The matrices that are one tensor in the file, such as a stack of experts.
-Group = tuple[str, ...]
 Candidates = dict[Group, list[Storage]]
 
-# A mix leaves out mxfp4, which iq4_xs beats at the same size.
-_MIXED = [name for name in GGML_NAMES if name != "mxfp4"]
 # No type's float16 scale underflows for weights of this size.
 _SAFE_WEIGHT = 2.0**-7
 # A scale has underflowed if the squared error is this many times what larger weights would have,
@@ -34,41 +28,24 @@ _SAFE_WEIGHT = 2.0**-7
 _UNDERFLOW_RATIO, _UNDERFLOW_SHARE = 4, 1e-3
 
 
-def writable(dtype: DType) -> DType:
-    if dtype.name == "nvfp4":
+def _asked_for(runtime: Runtime, recipe: Recipe, dtype: str | None, group: Group) -> list[Storage]:
+    if len(pinned := {recipe.overridden.get(name) for name in group}) > 1:
         raise InputError(
-            "nvfp4 is a ggml type, but it needs a second scale for each matrix, which llama.cpp "
-            "does not apply to an embedding, nor to every projection. Try mxfp4 or iq4_xs"
+            f"{option('overrides')}: a layer's experts are one tensor in {runtime.name}, so "
+            f"{group[0]} and the like must all have one dtype"
         )
-    if dtype.name not in GGML_NAMES:
-        raise InputError(f"GGUF cannot hold {dtype.name}. It can hold {', '.join(GGML_NAMES)}")
-    return dtype
-
-
-def in_whole_blocks(storage: Storage, columns: int) -> Storage:
-    """Falls back for mxfp4 too, whose last block may be short in a sweep but not in a file."""
-    storage = storage.for_columns(columns)
-    is_whole = columns % ggml_block(GGML_NAMES[storage.dtype.name]) == 0
-    return storage if is_whole else Storage.of(storage.dtype.fallback)
-
-
-def _asked_for(recipe: Recipe, dtype: str | None, group: Group) -> list[Storage]:
-    if len(pinned := {recipe.held.get(name) for name in group}) > 1:
-        raise InputError(
-            f"{option('overrides')}: a layer's experts are one tensor in GGUF, so {group[0]} and "
-            "the like must all have one dtype"
-        )
-    free = [find_dtype(name) for name in ([dtype] if dtype else _MIXED)]
-    dtypes = [writable(held)] if (held := pinned.pop()) else free
+    dtypes = [dtype] if dtype else runtime.mixed_dtypes
+    if override := pinned.pop():
+        runtime.require_dtype(override)
+        dtypes = [override.name]
     columns = recipe.master.tensors[group[0]].shape[1]
-    return [*dict.fromkeys(in_whole_blocks(recipe.storage(each), columns) for each in dtypes)]
+    return [*dict.fromkeys(runtime.storage_for(recipe.storage(name), columns) for name in dtypes)]
 
 
 def _error_share(weights: Array, storage: Storage) -> float:
-    rounded = Encoder(ArraySource(weights), replace(storage, fit="absmax")).rounded(
-        slice(0, len(weights))
-    )
-    error, size = (np.square(each, dtype=np.float64).sum() for each in (rounded - weights, weights))
+    encoder = Encoder(ArraySource(weights), replace(storage, fit="absmax"))
+    rounded = encoder.rounded(slice(0, len(weights)))
+    error, size = (np.square(x, dtype=np.float64).sum() for x in (rounded - weights, weights))
     return float(error / (size or 1))
 
 
@@ -83,9 +60,8 @@ def _weight_fault(tensor: MasterTensor, storage: Storage) -> str | None:
     if (share := _error_share(sample, storage)) < _UNDERFLOW_SHARE:
         return None
     at_best = _error_share(np.ldexp(sample, -math.frexp(largest)[1]), storage)
-    return (
-        f"{weights} underflow {storage.dtype.name}" if share > _UNDERFLOW_RATIO * at_best else None
-    )
+    underflows = share > _UNDERFLOW_RATIO * at_best
+    return f"{weights} underflow {storage.dtype.name}" if underflows else None
 
 
 def _without_faults(
@@ -93,11 +69,8 @@ def _without_faults(
 ) -> Candidates:
     kept: Candidates = {}
     for group, storages in candidates.items():
-        faults = {
-            each: next(filter(None, (fault(name, each) for name in group)), None)
-            for each in storages
-        }
-        kept[group] = [each for each in storages if not faults[each]]
+        faults = {s: next(filter(None, (fault(name, s) for name in group)), None) for s in storages}
+        kept[group] = [storage for storage in storages if not faults[storage]]
         if not kept[group]:
             pattern = re.sub(r"(?<=experts\.)\d+", "*", group[0].removesuffix(".weight"))
             raise InputError(
@@ -109,42 +82,44 @@ def _without_faults(
 
 
 def holding_weights(
-    master: Master, recipe: Recipe, dtype: str | None, groups: list[Group]
+    runtime: Runtime, writer: Writer, recipe: Recipe, dtype: str | None
 ) -> Candidates:
     """Random weights are of ordinary size, and would have to be drawn to be looked at."""
-    asked = {group: _asked_for(recipe, dtype, group) for group in groups}
-    if master.random:
+    asked = {group: _asked_for(runtime, recipe, dtype, group) for group in writer.groups}
+    tensors = writer.master.tensors
+    if writer.master.random:
         return asked
-    return _without_faults(
-        asked, lambda name, storage: _weight_fault(master.tensors[name], storage)
-    )
+    return _without_faults(asked, lambda name, storage: _weight_fault(tensors[name], storage))
 
 
-def formats_to_survey(candidates: Candidates) -> dict[str, set[ActivationFormat]]:
-    formats = {
-        group: {*filter(None, map(input_format, each))} for group, each in candidates.items()
-    }
-    return {name: each for group, each in formats.items() if each for name in group}
+def formats_to_survey(runtime: Runtime, candidates: Candidates) -> dict[str, set[ActivationFormat]]:
+    surveyed: dict[str, set[ActivationFormat]] = {}
+    for group, storages in candidates.items():
+        if formats := {*filter(None, map(runtime.input_format, storages))}:
+            surveyed |= dict.fromkeys(group, formats)
+    return surveyed
 
 
-def bearing_inputs(candidates: Candidates, surveyed: Mapping[str, SurveyedInputs]) -> Candidates:
+def bearing_inputs(
+    runtime: Runtime, candidates: Candidates, surveyed: Mapping[str, SurveyedInputs]
+) -> Candidates:
     """Where there is a choice, it also leaves room for the larger inputs of other text."""
 
     def fault(name: str, storage: Storage) -> str | None:
-        return surveyed[name].fault(input_format(storage)) if name in surveyed else None
+        return surveyed[name].fault(runtime.input_format(storage)) if name in surveyed else None
 
     def is_near_overflow(group: Group, storage: Storage) -> bool:
-        return any(
-            input_format(storage) in surveyed[k].nearly_overflowing for k in group if k in surveyed
-        )
+        rounding = runtime.input_format(storage)
+        return any(rounding in surveyed[k].nearly_overflowing for k in group if k in surveyed)
 
     kept = _without_faults(candidates, fault)
     for group, storages in kept.items():
-        if safe := [each for each in storages if not is_near_overflow(group, each)]:
+        if safe := [choice for choice in storages if not is_near_overflow(group, choice)]:
             kept[group] = safe
         else:
             warn(
-                f"in llama.cpp, {group[0]} in {storages[0].dtype.name} would overflow on text with "
+                f"in {runtime.name}, {group[0]} in {storages[0].dtype.name} would overflow on text "
+                "with "
                 f"inputs {HEADROOM} times as large"
             )
     return kept

@@ -1,49 +1,39 @@
 """Everything that `quantize` can find out, and refuse, before the long work."""
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dtypesweep.arguments import check_path, option
-from dtypesweep.checkpoints.gguf.folding import folded
-from dtypesweep.checkpoints.gguf.limits import require_runnable
-from dtypesweep.checkpoints.gguf.vocabulary import vocabulary_of
-from dtypesweep.checkpoints.gguf.writer import GgufFile
-from dtypesweep.commands.quantize.candidates import Candidates, holding_weights, writable
-from dtypesweep.commands.quantize.destination import (
-    require_gguf_name,
-    require_replaceable,
-    require_room,
-)
+from dtypesweep.arguments import check_integer, check_path, option
+from dtypesweep.commands.quantize.candidates import Candidates, holding_weights
 from dtypesweep.commands.quantize.records import Goal
 from dtypesweep.commands.sweep.subjects import choose_activations
 from dtypesweep.errors import InputError, collecting_warnings
-from dtypesweep.files import same_file
+from dtypesweep.files import require_room, same_file
 from dtypesweep.formats.registry import find_dtype
 from dtypesweep.inputs.text import STANDARD_INPUT
-from dtypesweep.measure.workload import PathLike, Workload, WorkloadRequest
-from dtypesweep.rounding.spill import HELD_BYTES
-from dtypesweep.spec.master import Master
+from dtypesweep.measure.request import MOST_TOKENS, PathLike, WorkloadRequest
+from dtypesweep.measure.workload import Workload
+from dtypesweep.measure.workloads import load_workload
+from dtypesweep.rounding.spill import IN_MEMORY_BYTES
+from dtypesweep.runtimes import LLAMA_CPP, find_runtime
+from dtypesweep.runtimes.base import Runtime, Writer
 
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizeJob:
     workload: Workload
-    # The workload's master as llama.cpp can hold it, which is what is rounded and written.
-    master: Master
+    runtime: Runtime
     goal: Goal
     activations: str
     path: Path
-    file: GgufFile
+    writer: Writer
     candidates: Candidates
 
     def sizes(self) -> list[list[int]]:
         """Gives each group's bytes in each of its candidates."""
-        candidates = self.candidates.items()
-        return [
-            [self.file.group_bytes(group, each) for each in storages]
-            for group, storages in candidates
-        ]
+        size = self.writer.group_bytes
+        return [[size(group, s) for s in storages] for group, storages in self.candidates.items()]
 
     @property
     def has_choices(self) -> bool:
@@ -56,13 +46,12 @@ class QuantizeJob:
         return {"max_size": least} if most is not None and most < least else None
 
     def extreme_size(self, largest: bool) -> int:
-        return self.file.fixed_bytes + sum(
-            max(each) if largest else min(each) for each in self.sizes()
-        )
+        return self.writer.fixed_bytes + sum(map(max if largest else min, self.sizes()))
 
 
 def _check_destination(job: QuantizeJob, request: WorkloadRequest) -> None:
-    named = request.model, request.text, request.calibration, request.tokenizer
+    texts = request.scoring.text, request.calibration_text
+    named = request.source.model, request.source.tokenizer, *texts
     inputs = [0 if name == STANDARD_INPUT else Path(name) for name in named if name]
     if any(same_file(job.path, read) for read in (*inputs, *job.workload.files)):
         raise InputError(f"{option('save')} would overwrite {job.path}, which this run reads")
@@ -71,7 +60,7 @@ def _check_destination(job: QuantizeJob, request: WorkloadRequest) -> None:
     if job.goal.max_size is not None:
         size = max(size, min(int(job.goal.max_size), job.extreme_size(largest=True)))
     require_room(job.path.resolve().parent, size)
-    if size > HELD_BYTES and request.fit == "gptq":
+    if size > IN_MEMORY_BYTES and request.rounding.fit == "gptq":
         scratch = Path(tempfile.gettempdir())
         shared = scratch.stat().st_dev == job.path.resolve().parent.stat().st_dev
         require_room(scratch, size * (1 + shared))
@@ -81,30 +70,28 @@ def prepare(
     request: WorkloadRequest, goal: Goal, save: PathLike, activations: str | None
 ) -> QuantizeJob:
     check_path("save", "" if save is None else save)
-    path, activations = Path(save), choose_activations(activations, has_files=True)
-    require_replaceable(path)
-    require_gguf_name(path)
+    check_integer("seq_len", request.scoring.seq_len, 2, MOST_TOKENS)
+    runtime, path = find_runtime(LLAMA_CPP), Path(save)
+    activations = choose_activations(activations, runtime.name)
+    runtime.require_destination(path)
     if goal.dtype is not None:
-        writable(find_dtype(goal.dtype))
-        if request.calibration is not None and request.fit != "gptq":
+        runtime.require_dtype(find_dtype(goal.dtype))
+        if request.calibration_text is not None and request.rounding.fit != "gptq":
             raise InputError(
                 f"with one dtype, {option('calibration')} needs {option('fit', 'gptq')}"
             )
-    workload = request.load()
-    require_runnable(workload.master)
-    master, tokenizer = folded(workload.master), workload.tokenizer
+    workload = load_workload(replace(request, source=replace(request.source, needs_tokenizer=True)))
+    workload.require_language("quantize")
     with collecting_warnings(workload.warnings):
-        file = GgufFile(
-            master, vocabulary_of(tokenizer, master.architecture.vocabulary) if tokenizer else None
-        )
+        writer = runtime.writer(workload.master, workload.tokenizer)
     job = QuantizeJob(
         workload=workload,
-        master=master,
+        runtime=runtime,
         goal=goal,
         activations=activations,
         path=path,
-        file=file,
-        candidates=holding_weights(master, workload.recipe, goal.dtype, [*file.groups]),
+        writer=writer,
+        candidates=holding_weights(runtime, writer, workload.recipe, goal.dtype),
     )
     _check_destination(job, request)
     return job

@@ -35,11 +35,8 @@ class Budget:
         return {name: limit for name, limit in vars(self).items() if limit is not None}
 
     def admits(self, row: Row, master_perplexity: float) -> bool:
-        used = {
-            "max_kl": _kl(row),
-            "max_ppl_increase": 100 * ((row.perplexity or math.inf) / master_perplexity - 1),
-            "max_size": row.model_bytes,
-        }
+        increase = 100 * ((row.perplexity or math.inf) / master_perplexity - 1)
+        used = {"max_kl": _kl(row), "max_ppl_increase": increase, "max_size": row.model_bytes}
         return all(used[name] <= limit for name, limit in self.limits.items())
 
 
@@ -68,7 +65,7 @@ def recommend(rows: list[Row], budget: Budget, master_perplexity: float) -> str 
     return within[0].dtype if within else None
 
 
-def doubts(rows: list[Row], budget: Budget, recommended: str | None) -> list[str]:
+def unsettled_limits(rows: list[Row], budget: Budget, recommended: str | None) -> list[str]:
     """Warnings for the limits on quality that this much text cannot settle."""
     best = next((row for row in rows if row.dtype == recommended), None)
     largest = best.model_bytes if best else budget.limits.get("max_size", math.inf)
@@ -90,8 +87,6 @@ def doubts(rows: list[Row], budget: Budget, recommended: str | None) -> list[str
                 "so more text could change the recommendation"
             )
         elif intervals and not any(intervals.values()):
-            messages.append(
-                f"one window gives no interval, so {option(name)} is judged roughly: "
-                "score more text"
-            )
+            judged = f"{option(name)} is judged roughly"
+            messages.append(f"one window gives no interval, so {judged}: score more text")
     return messages

@@ -7,34 +7,29 @@ from dtypesweep.arguments import option
 from dtypesweep.backends.base import Backend
 from dtypesweep.backends.select import BackendRequest
 from dtypesweep.commands.outcome import ROW_ERRORS, describe_error, running
-from dtypesweep.commands.sweep.budget import (
-    Budget,
-    doubts,
-    mark_frontier,
-    recommend,
-)
+from dtypesweep.commands.sweep.budget import Budget, mark_frontier, recommend, unsettled_limits
 from dtypesweep.commands.sweep.records import Report, Row
 from dtypesweep.commands.sweep.rows import measured
 from dtypesweep.commands.sweep.subjects import Subject
 from dtypesweep.errors import InputError
-from dtypesweep.formats.activations import FLOAT32
 from dtypesweep.measure import metrics
-from dtypesweep.measure.evaluate import evaluator
-from dtypesweep.measure.workload import Workload, WorkloadRequest
+from dtypesweep.measure.request import WorkloadRequest
+from dtypesweep.measure.workload import Workload
 from dtypesweep.rounding.calibrator import Calibrator
+from dtypesweep.runtimes import FLOAT32
 from dtypesweep.verify.sample import MODES
 
 
 def _rows(
     backend: Backend, workload: Workload, subjects: list[Subject], verify: str, report: Report
 ) -> Iterable[Row]:
-    runner = evaluator(backend, workload, verify)
-    calibrator = Calibrator(backend, workload.master, workload.calibration)
+    runner = workload.evaluator(backend, verify)
+    calibrator = Calibrator(backend, workload)
     master_error = master_scores = None
     try:
         runner.expect(subject.model for subject in subjects)
-        if (master_scores := runner.run_master()) is not None:
-            report.master_perplexity = metrics.perplexity(master_scores)[0]
+        master, master_scores = workload.master, runner.run_master()
+        report.master_perplexity = metrics.master_perplexity(master, master_scores, report.warn)
     except ROW_ERRORS as error:
         master_error = f"with the master weights: {describe_error(error)}"
     for subject in subjects:
@@ -55,15 +50,13 @@ def _decide(report: Report, workload: Workload, budget: Budget) -> None:
     if perplexity is None:
         return
     mark_frontier(report.results)
-    if doubt := metrics.chance_warning(master, perplexity):
-        report.warn(doubt)
-        report.master_is_chance = True
-    elif budget.limits and report.complete:
+    report.master_is_chance = metrics.is_chance(master, perplexity)
+    if not report.master_is_chance and budget.limits and report.complete:
         report.recommended = recommend(report.results, budget, perplexity)
         for row in report.results:
             if row.dtype == report.recommended:
                 report.recommended_options = _options(workload, row)
-        for message in doubts(report.results, budget, report.recommended):
+        for message in unsettled_limits(report.results, budget, report.recommended):
             report.warn(message)
 
 
@@ -75,13 +68,10 @@ def _options(workload: Workload, row: Row) -> list[str]:
     if any(storage.scale for storage in recipe.model(dtype).storages.values()):
         options += ["--scale", recipe.scale, "--fit", recipe.fit]
         if recipe.fit == "gptq":
-            options += (
-                ["--calibration", calibration.source]
-                if calibration.source
-                else ["--seed", str(calibration.seed)]
-            )
-    for pattern, held in recipe.overrides:
-        options += ["--set", f"{pattern}={held}"]
+            text = calibration.source
+            options += ["--calibration", text] if text else ["--seed", str(calibration.seed)]
+    for pattern, override in recipe.overrides:
+        options += ["--set", f"{pattern}={override}"]
     return options
 
 
@@ -89,7 +79,7 @@ def check_budget(budget: Budget, request: WorkloadRequest, verify: str) -> None:
     if verify not in MODES:
         raise InputError(f"verify must be sample, full or off, not {verify!r}")
     for name in budget.limits:
-        if request.text is None:
+        if request.scoring.text is None:
             raise InputError(f"{option(name)} needs {option('text')}, to measure quality on")
         if verify == "off":
             raise InputError(f"{option(name)} needs rows that are verified")
@@ -104,12 +94,8 @@ def run_sweep(
     budget: Budget,
     on_row: Callable[[Row], None] | None = None,
 ) -> Report:
-    report = Report(
-        source=workload.master.source,
-        settings={**workload.settings, "activations": activations, "verify": verify},
-        warnings=list(workload.warnings),
-        budget=budget.limits,
-    )
+    described = workload.described(activations=activations, verify=verify)
+    report = Report(**described, budget=budget.limits)
     with running(report, backend_request) as backend:
         for row in _rows(backend, workload, subjects, verify, report) if backend else ():
             report.results.append(row)

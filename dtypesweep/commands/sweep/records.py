@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from dtypesweep.commands.outcome import Outcome
-from dtypesweep.formats.activations import FLOAT32
+from dtypesweep.runtimes import FLOAT32
 from dtypesweep.verify.verdict import Coverage, Status
 
 
@@ -41,7 +41,7 @@ class Row:
     fallbacks: dict[str, str] = field(default_factory=dict)
     # `float32`, or the runtime whose rounding of each linear's inputs the figures include.
     activations: str = FLOAT32
-    # Only the row of a GGUF file has these.
+    # Only the row of a saved file has these.
     file: str | None = None
     file_bytes: int | None = None
 

@@ -1,18 +1,14 @@
-"""Makes a sweep's row, for a dtype or for a GGUF file."""
+"""Makes a sweep's row, for a dtype or for a saved file."""
 
-from dataclasses import asdict, replace
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
 from dtypesweep.arrays import Array
 from dtypesweep.commands.sweep.records import Row
 from dtypesweep.formats.registry import DType
-from dtypesweep.measure import metrics
 from dtypesweep.measure.evaluate import Evaluation
 from dtypesweep.measure.workload import Workload
 from dtypesweep.models.stored import Recipe
-
-if TYPE_CHECKING:
-    from dtypesweep.checkpoints.gguf.reader import GgufModel
+from dtypesweep.runtimes.base import SavedModel
 
 
 def sized_row(recipe: Recipe, dtype: DType) -> Row:
@@ -29,7 +25,7 @@ def sized_row(recipe: Recipe, dtype: DType) -> Row:
     )
 
 
-def file_row(name: str, file: "GgufModel") -> Row:
+def file_row(name: str, file: SavedModel) -> Row:
     matrices = file.decoded.matrices
     weight_bytes = sum(file.tensor_bytes[matrix] for matrix in matrices)
     bits = 8 * weight_bytes / sum(file.decoded.tensors[matrix].size for matrix in matrices)
@@ -49,9 +45,7 @@ def file_row(name: str, file: "GgufModel") -> Row:
 def measured(
     row: Row, workload: Workload, evaluation: Evaluation, master_scores: Array | None
 ) -> Row:
-    figures = asdict(metrics.output_metrics(evaluation.scores))
-    if not workload.master.is_smoke:
-        figures |= asdict(metrics.language_metrics(evaluation.scores, master_scores))
+    figures = workload.figures(evaluation.scores, master_scores)
     row = replace(row, shape=workload.shape, weights_digest=evaluation.digest, **figures)
     row.status, row.message, row.kernel_error = evaluation.outcome
     row.verified = evaluation.verdict.coverage if evaluation.verdict else None

@@ -18,7 +18,6 @@ def forward(run: BlockRun, block: Attention, x: Tensor, residual: Tensor | None)
     if block.rotated:
         q, k = turned(q), turned(k)
     y = ops.empty(*q.shape)
-    ops.attention(
-        Attend(q, k, v, keys, values, past, run.sequences, block.head_width, block.scale), y
-    )
+    attend = Attend(q, k, v, keys, values, past, run.sequences, block.head_width, block.scale)
+    ops.attention(attend, y)
     return run.project(y, "o_proj", residual)

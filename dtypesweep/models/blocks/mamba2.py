@@ -22,9 +22,8 @@ def forward(run: BlockRun, block: Mamba2, x: Tensor, residual: Tensor | None) ->
     u, b, c = split_columns(convolved, *block.part_widths[1:4])
     a_log, skip, bias = map(run.tensor, ("A_log", "D", "dt_bias"))
     early_gate, late_gate = (None, gate) if block.norm == "before_gate" else (gate, None)
-    y = run.scan(
-        Scan(u, delta, a_log, b, c, run.state["scan"], skip, bias, early_gate, block.delta_limit)
-    )
+    state = run.state["scan"]
+    y = run.scan(Scan(u, delta, a_log, b, c, state, skip, bias, early_gate, block.delta_limit))
     if block.norm:
         weight, epsilon = run.tensor("norm.weight"), run.architecture.epsilon
         run.ops.rmsnorm(y, weight, y, epsilon, block.groups, late_gate)

@@ -9,17 +9,9 @@ from dtypesweep.arrays import Array
 from dtypesweep.backends.operators import Tensor
 from dtypesweep.formats.activations import ACTIVATION_FORMATS, ActivationFormat
 from dtypesweep.reference.activations import rounded_activations
-from dtypesweep.verify.case import (
-    PAST_A_GRID_SIDE,
-    Arrays,
-    Case,
-    GuardedMemory,
-    Op,
-    Output,
-    cases_of,
-    normal,
-    verified,
-)
+from dtypesweep.verify.case import PAST_A_GRID_SIDE, Arrays, Case, cases_of, normal
+from dtypesweep.verify.operator import Operator, verified
+from dtypesweep.verify.outputs import GuardedMemory, Output
 from dtypesweep.verify.sampler import Sampler
 
 
@@ -56,8 +48,15 @@ def _arguments(memory: GuardedMemory, case: Case, arrays: Arrays) -> tuple[objec
 _CASES = cases_of(
     "activations",
     "format tokens width extreme",
-    *((name, 3, 3 * (each.block or 11)) for name, each in ACTIVATION_FORMATS.items()),
+    *((name, 3, 3 * (rounding.block or 11)) for name, rounding in ACTIVATION_FORMATS.items()),
     *((name, 83, 256, True) for name in ACTIVATION_FORMATS),
     ("float16", PAST_A_GRID_SIDE, 1),
 )
-CHECK = Op(_make, verified(verify, _arguments), lambda case: ["round_activations"], _CASES)
+OPERATOR = Operator(
+    name="activations",
+    verifiers={"round_activations": ("rounding of activations", verify)},
+    make=_make,
+    run=verified(verify, _arguments),
+    cases=_CASES,
+    shapes=["round_activations"],
+)

@@ -12,17 +12,9 @@ from dtypesweep.backends.shapes import AttentionShape, Shape
 from dtypesweep.parallel import spans
 from dtypesweep.reference import operators as reference
 from dtypesweep.reference.operators import SOFTMAX_TOLERANCE
-from dtypesweep.verify.case import (
-    EXTREME,
-    Arrays,
-    Case,
-    GuardedMemory,
-    Op,
-    Output,
-    cases_of,
-    normal,
-    verified,
-)
+from dtypesweep.verify.case import EXTREME, Arrays, Case, cases_of, normal
+from dtypesweep.verify.operator import Operator, verified
+from dtypesweep.verify.outputs import GuardedMemory, Output
 from dtypesweep.verify.sampler import TOKEN_SAMPLE, Sampler
 
 _QUERIES_AT_ONCE = 64
@@ -35,20 +27,15 @@ def verify(sample: Sampler, attend: Attend[Tensor], out: Tensor) -> Iterator[Out
     heads = [*product(range(attend.sequences), range(attend.kv_heads))]
     checks: list[tuple[str, Tensor, Array | slice, Array]] = []
     for sequence, head in heads if sample.whole else {heads[0], heads[-1]}:
-        rows, columns = (
-            slice(sequence * length, (sequence + 1) * length),
-            slice(head * width, (head + 1) * width),
-        )
+        rows = slice(sequence * length, (sequence + 1) * length)
+        columns = slice(head * width, (head + 1) * width)
         query_columns = slice(columns.start * attend.group, columns.stop * attend.group)
         cached, whose = [], f"sequence {sequence}, KV head {head}"
-        for name, cache, new in (
-            ("keys", attend.keys, attend.k),
-            ("values", attend.values, attend.v),
-        ):
+        caches = ("keys", attend.keys, attend.k), ("values", attend.values, attend.v)
+        for name, cache, new in caches:
             used = cache[sequence * window : sequence * window + past + length, columns]
-            cached.append(
-                np.vstack([sample.read(used, slice(0, past)), sample.read(new, rows, columns)])
-            )
+            earlier = sample.read(used, slice(0, past))
+            cached.append(np.vstack([earlier, sample.read(new, rows, columns)]))
             checks.append((f"{name} of {whose}", used, ALL, cached[-1]))
         (keys, values), q = cached, sample.read(attend.q, rows, query_columns)
         some_times = (times[span] for span in spans(len(times), _QUERIES_AT_ONCE))
@@ -56,9 +43,8 @@ def verify(sample: Sampler, attend: Attend[Tensor], out: Tensor) -> Iterator[Out
         checks.append((f"of {whose}", out[rows, query_columns], times, np.vstack(y)))
     sample.backend.attention(attend, out)
     for label, tensor, picked, expected in checks:
-        yield Output(
-            label, sample.read(tensor)[picked], expected, SOFTMAX_TOLERANCE, exact=picked is ALL
-        )
+        actual = sample.read(tensor)[picked]
+        yield Output(label, actual, expected, SOFTMAX_TOLERANCE, exact=picked is ALL)
     yield Output("count", sample.read(attend.past), np.full((1, 1), past + length), exact=True)
 
 
@@ -78,9 +64,8 @@ def _arguments(memory: GuardedMemory, case: Case, arrays: Arrays) -> tuple[objec
     q, k, v = (memory.input(arrays[name]) for name in "qkv")
     keys, values, past = (memory.state(arrays[name]) for name in ("keys", "values", "past"))
     sequences, width = case.take("sequences head_width")
-    return Attend(q, k, v, keys, values, past, sequences, width, width**-0.5), memory.output(
-        *q.shape
-    )
+    attend = Attend(q, k, v, keys, values, past, sequences, width, width**-0.5)
+    return attend, memory.output(*q.shape)
 
 
 def _shapes(case: Case) -> list[Shape]:
@@ -103,4 +88,12 @@ _CASES = cases_of(
     (1, 70, 9, 200, 2, 1, 10, True),
     (1, 1, 32767, 32768, 1, 1, 10),
 )
-CHECK = Op(_make, verified(verify, _arguments), _shapes, _CASES)
+OPERATOR = Operator(
+    name="attention",
+    verifiers={"attention": ("attention", verify)},
+    make=_make,
+    run=verified(verify, _arguments),
+    cases=_CASES,
+    shapes=[AttentionShape(width, queries) for width in (64, 128) for queries in (1, 2048)],
+    case_shapes=_shapes,
+)

@@ -15,14 +15,12 @@ from dtypesweep.verify.case import (
     PAST_A_GRID_SIDE,
     Arrays,
     Case,
-    GuardedMemory,
-    Op,
-    Output,
     cases_of,
     normal,
-    verified,
 )
 from dtypesweep.verify.expected import conv_reference
+from dtypesweep.verify.operator import Operator, verified
+from dtypesweep.verify.outputs import GuardedMemory, Output
 from dtypesweep.verify.sampler import CHANNEL_SAMPLE, Sampler
 
 
@@ -75,6 +73,12 @@ _CASES = cases_of(
     (1, 2, PAST_A_GRID_SIDE, 4),
     (PAST_A_GRID_SIDE, 1, 1, 4),
 ) + cases_of("conv", "sequences length channels taps faint", (2, 9, 65, 4, True))
-CHECK = Op(
-    _make, verified(verify, _arguments), lambda case: [ConvShape(*case.take("taps length"))], _CASES
+OPERATOR = Operator(
+    name="conv",
+    verifiers={"conv": ("convolution", verify)},
+    make=_make,
+    run=verified(verify, _arguments),
+    cases=_CASES,
+    shapes=[ConvShape(taps=4, length=length) for length in (1, 2)],
+    case_shapes=lambda case: [ConvShape(*case.take("taps length"))],
 )

@@ -7,20 +7,10 @@ from numpy.random import Generator
 
 from dtypesweep.arrays import Array
 from dtypesweep.backends.operators import Tensor
-from dtypesweep.backends.shapes import Shape
 from dtypesweep.reference import operators as reference
-from dtypesweep.verify.case import (
-    EXTREME,
-    PAST_A_GRID_SIDE,
-    Arrays,
-    Case,
-    GuardedMemory,
-    Op,
-    Output,
-    cases_of,
-    normal,
-    verified,
-)
+from dtypesweep.verify.case import EXTREME, PAST_A_GRID_SIDE, Arrays, Case, cases_of, normal
+from dtypesweep.verify.operator import Operator, verified
+from dtypesweep.verify.outputs import GuardedMemory, Output
 from dtypesweep.verify.sampler import Sampler
 
 _FACTOR = 0.246
@@ -105,29 +95,32 @@ def _run_rows(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output]
     return [*outputs, Output("other rows", actual, expected, exact=True)]
 
 
-def _shapes(case: Case) -> list[Shape]:
-    return ["elementwise"]
-
-
 _PAIR = "tokens width second extreme"
 _PAIRS = (3, 33, False), (5, 257, True), (PAST_A_GRID_SIDE, 1, True)
-CHECKS = {
-    "activate": Op(
-        _make_pair,
-        verified(verify_activate, _activate_arguments),
-        _shapes,
-        cases_of("activate", _PAIR, *_PAIRS, (3, 33, True, True)),
-    ),
-    "scale_add": Op(
-        _make_pair,
-        verified(verify_scale_add, _scale_add_arguments),
-        _shapes,
-        cases_of("scale_add", _PAIR, *_PAIRS),
-    ),
-    "rows": Op(
-        _make_rows,
-        _run_rows,
-        _shapes,
-        cases_of("rows", "tokens width taken", (2, 1, 1), (37, 257, 11)),
-    ),
-}
+ACTIVATE = Operator(
+    name="activate",
+    verifiers={"activate": ("activation", verify_activate)},
+    make=_make_pair,
+    run=verified(verify_activate, _activate_arguments),
+    cases=cases_of("activate", _PAIR, *_PAIRS, (3, 33, True, True)),
+    shapes=["elementwise"],
+)
+SCALE_ADD = Operator(
+    name="scale_add",
+    verifiers={"scale_add": ("scaling", verify_scale_add)},
+    make=_make_pair,
+    run=verified(verify_scale_add, _scale_add_arguments),
+    cases=cases_of("scale_add", _PAIR, *_PAIRS),
+    shapes=["elementwise"],
+)
+ROWS = Operator(
+    name="rows",
+    verifiers={
+        "take_rows": ("gathering", verify_take_rows),
+        "add_rows": ("scattering", verify_add_rows),
+    },
+    make=_make_rows,
+    run=_run_rows,
+    cases=cases_of("rows", "tokens width taken", (2, 1, 1), (37, 257, 11)),
+    shapes=["elementwise"],
+)

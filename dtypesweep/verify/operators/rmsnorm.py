@@ -7,17 +7,9 @@ from numpy.random import Generator
 
 from dtypesweep.backends.operators import Tensor
 from dtypesweep.reference import operators as reference
-from dtypesweep.verify.case import (
-    PAST_A_GRID_SIDE,
-    Arrays,
-    Case,
-    GuardedMemory,
-    Op,
-    Output,
-    cases_of,
-    normal,
-    verified,
-)
+from dtypesweep.verify.case import PAST_A_GRID_SIDE, Arrays, Case, cases_of, normal
+from dtypesweep.verify.operator import Operator, verified
+from dtypesweep.verify.outputs import GuardedMemory, Output
 from dtypesweep.verify.sampler import Sampler
 
 _EPSILON = 1e-5
@@ -62,4 +54,11 @@ _CASES = cases_of(
     (5, 130, 2, True, True),
     (PAST_A_GRID_SIDE, 2, 1, True),
 )
-CHECK = Op(_make, verified(verify, _arguments), lambda case: ["rmsnorm"], _CASES)
+OPERATOR = Operator(
+    name="rmsnorm",
+    verifiers={"rmsnorm": ("rmsnorm", verify)},
+    make=_make,
+    run=verified(verify, _arguments),
+    cases=_CASES,
+    shapes=["rmsnorm"],
+)

@@ -9,16 +9,9 @@ from numpy.random import Generator
 from dtypesweep.backends.operators import Rotary, Tensor
 from dtypesweep.reference import operators as reference
 from dtypesweep.spec.rope import RopeScaling
-from dtypesweep.verify.case import (
-    Arrays,
-    Case,
-    GuardedMemory,
-    Op,
-    Output,
-    cases_of,
-    normal,
-    verified,
-)
+from dtypesweep.verify.case import Arrays, Case, cases_of, normal
+from dtypesweep.verify.operator import Operator, verified
+from dtypesweep.verify.outputs import GuardedMemory, Output
 from dtypesweep.verify.sampler import TOKEN_SAMPLE, Sampler
 
 
@@ -48,12 +41,12 @@ def make(case: Case, random: Generator) -> Arrays:
 
 
 def _arguments(memory: GuardedMemory, case: Case, arrays: Arrays) -> tuple[object, ...]:
-    x, turn = arrays["x"], Rotary(*case.take("head_width rotated pairing start"))
+    x, rope = arrays["x"], Rotary(*case.take("head_width rotated pairing start"))
     if "factor" in case.sizes:
         factor, context = case.take("factor context")
-        turn = replace(turn, scaling=RopeScaling(factor=factor, context=context))
+        rope = replace(rope, scaling=RopeScaling(factor=factor, context=context))
     past = memory.input(np.full((1, 1), case.sizes["past"], "f4")) if "past" in case.sizes else None
-    return memory.input(x), memory.output(*x.shape), turn, past, case.sizes.get("sequences", 1)
+    return memory.input(x), memory.output(*x.shape), rope, past, case.sizes.get("sequences", 1)
 
 
 SIZES = "tokens heads head_width rotated pairing start"
@@ -67,4 +60,11 @@ _CASES = cases_of(
     (5, 2, 64, 64, 64, 9000, 0, 1, 8, 512),
     (5, 2, 16, 16, 16, 9000, 0, 1, 4, 0),
 )
-CHECK = Op(make, verified(verify, _arguments), lambda case: ["rotary"], _CASES)
+OPERATOR = Operator(
+    name="rotary",
+    verifiers={"rotary": ("rotary", verify)},
+    make=make,
+    run=verified(verify, _arguments),
+    cases=_CASES,
+    shapes=["rotary"],
+)

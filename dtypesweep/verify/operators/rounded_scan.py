@@ -21,9 +21,11 @@ from dtypesweep.reference import operators as reference
 from dtypesweep.reference import state
 from dtypesweep.reference.decoders import all_levels
 from dtypesweep.reference.operators import SCAN_TOLERANCE
-from dtypesweep.verify.case import Arrays, Case, GuardedMemory, Op, Output, cases_of, verified
+from dtypesweep.verify.case import Arrays, Case, cases_of
 from dtypesweep.verify.expected import scan_reference
+from dtypesweep.verify.operator import Operator, verified
 from dtypesweep.verify.operators.scan import SIZES, make, scan_of
+from dtypesweep.verify.outputs import GuardedMemory, Output
 from dtypesweep.verify.sampler import Sampler
 
 # How far float32 may put a state from the reference's, as a share of the terms that made it.
@@ -38,18 +40,14 @@ def _nearest_allowed(
     dtype, is_scaled = rounding.storage.dtype, rounding.storage.scale is not None
     if dtype.bits > NARROW_BITS:
         return exact
-    levels, sizes = (
-        all_levels((dtype.name, *dtype.aliases), dtype.bits),
-        np.abs(before) + np.abs(exact),
-    )
-    doubt = _NEAR_TIE * (sizes.max(1, keepdims=True) if is_scaled else sizes)
+    levels = all_levels((dtype.name, *dtype.aliases), dtype.bits)
+    sizes = np.abs(before) + np.abs(exact)
+    margin = _NEAR_TIE * (sizes.max(1, keepdims=True) if is_scaled else sizes)
     token = rounding.first_token + row
-    uniform = (
-        0.5 if rounding.key is None else state.random_numbers(rounding.key, token, exact.shape)
-    )
-    allowed = np.stack(
-        [state.rounded(exact, levels, is_scaled, uniform, side * doubt) for side in (0, -1, 1)]
-    )
+    key = rounding.key
+    uniform = 0.5 if key is None else state.random_numbers(key, token, exact.shape)
+    shifts = (side * margin for side in (0, -1, 1))
+    allowed = np.stack([state.rounded(exact, levels, is_scaled, uniform, s) for s in shifts])
     nearest: Array = np.choose(np.abs(allowed - actual).argmin(0), allowed)
     return nearest
 
@@ -77,11 +75,8 @@ def _in_steps(
         run(step)
         actual = sample.read(scan.state)
         yield Output(f"step at row {row}", sample.read(bare, step), y, SCAN_TOLERANCE)
-        yield Output(
-            f"state after row {row}",
-            actual,
-            _nearest_allowed(actual, inputs.state, exact, rounding, row),
-        )
+        nearest = _nearest_allowed(actual, inputs.state, exact, rounding, row)
+        yield Output(f"state after row {row}", actual, nearest)
 
 
 def verify(
@@ -92,54 +87,37 @@ def verify(
         bare = backend.empty(*out.shape)
         for sequence in range(size.sequences)[None if sample.whole else -1 :]:
             rows = slice(sequence * size.length, (sequence + 1) * size.length)
-            own = scan.state[sequence * size.channels : (sequence + 1) * size.channels, :]
-            backend.copy(own, stepped := backend.empty(*own.shape))
-            yield from _in_steps(
-                sample, replace(scan, state=stepped, skip=None, gate=None), rounding, rows, bare
-            )
-            checks.append((rows, own, stepped))
+            whole_state = scan.state[sequence * size.channels : (sequence + 1) * size.channels, :]
+            backend.copy(whole_state, stepped := backend.empty(*whole_state.shape))
+            ungated = replace(scan, state=stepped, skip=None, gate=None)
+            yield from _in_steps(sample, ungated, rounding, rows, bare)
+            checks.append((rows, whole_state, stepped))
         backend.rounded_scan(scan, rounding, out)
-        for rows, own, stepped in checks:
-            yield Output(
-                f"last state of rows from {rows.start}",
-                sample.read(own),
-                sample.read(stepped),
-                exact=True,
-            )
+        for rows, whole_state, stepped in checks:
+            states = sample.read(whole_state), sample.read(stepped)
+            yield Output(f"last state of rows from {rows.start}", *states, exact=True)
             y, u, actual = (sample.tokens(tensor[rows, :]) for tensor in (bare, scan.u, out))
             gate = None if scan.gate is None else sample.tokens(scan.gate[rows, :])
-            yield Output(
-                f"rows from {rows.start}",
-                actual,
-                reference.skip_and_gate(y, u, sample.optional(scan.skip), gate),
-            )
+            expected = reference.skip_and_gate(y, u, sample.optional(scan.skip), gate)
+            yield Output(f"rows from {rows.start}", actual, expected)
 
 
 def _arguments(memory: GuardedMemory, case: Case, arrays: Arrays) -> tuple[object, ...]:
     scan = scan_of(case, arrays)
     # By the reference, so that a damaged dump's shapes never reach a device.
     shape = scan_reference(scan)[0].shape
-    key = (
-        0xFEDCBA9876543210
-        if case.sizes["stochastic"] and has_neighbours(case.storage.element)
-        else None
-    )
+    is_stochastic = case.sizes["stochastic"] and has_neighbours(case.storage.element)
+    key = 0xFEDCBA9876543210 if is_stochastic else None
     rounding = StateRounding(case.storage, key, first_token=(1 << 32) + 5)
-    return (
-        replace(scan.map(memory.input), state=memory.state(scan.state)),
-        rounding,
-        memory.output(*shape),
-    )
+    on_device = replace(scan.map(memory.input), state=memory.state(scan.state))
+    return on_device, rounding, memory.output(*shape)
 
 
 def _cases(dtype: DType, first: bool) -> Iterator[Case]:
     rows = [(2, 5, 20, 4, 2, 100, True)] if can_hold_state(dtype) else []
     if first and rows:
-        rows += [
-            (2, 4, 33, 33, 1, 16, False),
-            (1, 3, 7, 7, 1, 5, False),
-            (1, 3, 6, 2, 1, 200, True),
-        ]
+        rows += [(2, 4, 33, 33, 1, 16, False), (1, 3, 7, 7, 1, 5, False)]
+        rows.append((1, 3, 6, 2, 1, 200, True))
     stochastic = (True,) * has_neighbours(dtype.element)
     sized = ((*row, choice) for row in rows for choice in (False, *stochastic))
     for case in cases_of("state", f"{SIZES} stochastic", *sized):
@@ -150,4 +128,11 @@ def _shapes(case: Case) -> list[Shape]:
     return [RoundedScanShape(case.storage, case.sizes["states"])]
 
 
-CHECK = Op(make, verified(verify, _arguments), _shapes, dtype_cases=_cases)
+OPERATOR = Operator(
+    name="state",
+    verifiers={"rounded_scan": ("rounded scan", verify)},
+    make=make,
+    run=verified(verify, _arguments),
+    dtype_cases=_cases,
+    case_shapes=_shapes,
+)

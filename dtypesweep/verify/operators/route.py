@@ -10,16 +10,9 @@ from dtypesweep.reference import operators as reference
 from dtypesweep.reference.operators import SOFTMAX_TOLERANCE
 from dtypesweep.reference.routing import shares
 from dtypesweep.spec.blocks import Routing
-from dtypesweep.verify.case import (
-    Arrays,
-    Case,
-    GuardedMemory,
-    Op,
-    Output,
-    cases_of,
-    normal,
-    verified,
-)
+from dtypesweep.verify.case import Arrays, Case, cases_of, normal
+from dtypesweep.verify.operator import Operator, verified
+from dtypesweep.verify.outputs import GuardedMemory, Output
 from dtypesweep.verify.sampler import Sampler
 
 
@@ -31,10 +24,8 @@ def verify(
     routing: Routing,
     out: Tensor,
 ) -> Iterator[Output]:
-    logits, bias = (
-        reference.linear(sample.tokens(x), sample.read(router)),
-        sample.optional(correction),
-    )
+    logits = reference.linear(sample.tokens(x), sample.read(router))
+    bias = sample.optional(correction)
     expected = shares(logits, bias, routing, None)
     sample.backend.route(x, router, correction, routing, out)
     actual = sample.tokens(out)
@@ -71,4 +62,11 @@ _CASES = cases_of(
     (33, 33, 12, "sigmoid", False, 3, 4, 2),
     (2, 5, 1024, "sigmoid", True, 22, 512, 300),
 )
-CHECK = Op(_make, verified(verify, _arguments), lambda case: ["route"], _CASES)
+OPERATOR = Operator(
+    name="route",
+    verifiers={"route": ("routing", verify)},
+    make=_make,
+    run=verified(verify, _arguments),
+    cases=_CASES,
+    shapes=["route"],
+)

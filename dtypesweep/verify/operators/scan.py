@@ -18,13 +18,12 @@ from dtypesweep.verify.case import (
     PAST_A_GRID_SIDE,
     Arrays,
     Case,
-    GuardedMemory,
-    Op,
-    Output,
     cases_of,
     normal,
 )
 from dtypesweep.verify.expected import scan_reference
+from dtypesweep.verify.operator import Operator
+from dtypesweep.verify.outputs import GuardedMemory, Output
 from dtypesweep.verify.sampler import CHANNEL_SAMPLE, Sampler
 
 
@@ -67,9 +66,8 @@ def _compared(inputs: Scan[Array], outputs: list[Array]) -> Iterator[Output]:
     if SCAN_TOLERANCE < max(map(reference.relative_error, outputs, expected)) < np.inf:
         # A state that hardly decays compounds the rounding of its decay, step after step.
         drifts = [*map(reference.relative_error, scan_reference(inputs, DECAY_ROUNDING), expected)]
-    for label, actual, right, drift in zip(
-        ("out", "out", "state"), outputs, expected, drifts, strict=True
-    ):
+    labels = "out", "out", "state"
+    for label, actual, right, drift in zip(labels, outputs, expected, drifts, strict=True):
         yield Output(label, actual, right, SCAN_TOLERANCE + drift)
 
 
@@ -161,4 +159,15 @@ _LONG_MAMBA2 = cases_of(
 _CASES += [
     replace(case, kernels=kernels) for case in _LONG_MAMBA2 for kernels in ("portable", "matrix")
 ]
-CHECK = Op(make, _run, _shapes, _CASES)
+# (states, shared decay) of the smoke block, Mamba and Mamba-2.
+_KINDS = (1, True), (16, False), (128, True)
+_RUNS = (1, None), (2, None), (2048, "matrix")
+OPERATOR = Operator(
+    name="scan",
+    verifiers={"scan": ("scan", verify)},
+    make=make,
+    run=_run,
+    cases=_CASES,
+    shapes=[ScanShape(*kind, *run) for kind in _KINDS for run in _RUNS],
+    case_shapes=_shapes,
+)

@@ -5,7 +5,9 @@ from numpy.random import Generator
 
 from dtypesweep.backends.operators import PROBES
 from dtypesweep.reference import operators as reference
-from dtypesweep.verify.case import Arrays, Case, GuardedMemory, Op, Output, cases_of, normal
+from dtypesweep.verify.case import Arrays, Case, cases_of, normal
+from dtypesweep.verify.operator import Operator
+from dtypesweep.verify.outputs import GuardedMemory, Output
 
 
 def _make_score(case: Case, random: Generator) -> Arrays:
@@ -22,9 +24,8 @@ def _make_score(case: Case, random: Generator) -> Arrays:
 def _run_score(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output]:
     logits, master, targets = arrays["logits"], arrays["master"], arrays["targets"]
     expected = reference.score(logits, master, targets, PROBES)
-    scores = memory.backend.score(
-        memory.input(logits), memory.input(master), memory.backend.upload(targets)
-    )
+    inputs = memory.input(logits), memory.input(master), memory.backend.upload(targets)
+    scores = memory.backend.score(*inputs)
     return [Output(name, scores[name], values, 1e-9) for name, values in expected.items()]
 
 
@@ -41,17 +42,17 @@ def _run_gram(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output]
     return [Output("out", memory.backend.read(out), expected)]
 
 
-CHECKS = {
-    "score": Op(
-        _make_score,
-        _run_score,
-        lambda case: ["score"],
-        cases_of("score", "tokens vocabulary", (3, 31), (2, 65), (5, 1031)),
-    ),
-    "gram": Op(
-        _make_gram,
-        _run_gram,
-        lambda case: ["gram"],
-        cases_of("gram", "tokens rows columns", (1, 1, 1), (37, 65, 130), (2049, 31, 33)),
-    ),
-}
+SCORE = Operator(
+    name="score",
+    make=_make_score,
+    run=_run_score,
+    cases=cases_of("score", "tokens vocabulary", (3, 31), (2, 65), (5, 1031)),
+    shapes=["score"],
+)
+GRAM = Operator(
+    name="gram",
+    make=_make_gram,
+    run=_run_gram,
+    cases=cases_of("gram", "tokens rows columns", (1, 1, 1), (37, 65, 130), (2049, 31, 33)),
+    shapes=["gram"],
+)

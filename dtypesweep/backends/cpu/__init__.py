@@ -1,0 +1,1 @@
+"""The CPU backend, which needs only NumPy."""

@@ -1,1 +1,0 @@
-"""GGUF files, as llama.cpp runs them. These modules are slow to import."""

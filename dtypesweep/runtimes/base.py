@@ -1,0 +1,94 @@
+"""What `quantize` and the sweep ask of a runtime. Whatever it cannot do raises InputError."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from dtypesweep.checkpoints.tokenizer import Tokenizer
+from dtypesweep.formats.activations import ActivationFormat
+from dtypesweep.formats.codec import Encoded
+from dtypesweep.formats.registry import DType
+from dtypesweep.formats.storage import Storage
+from dtypesweep.spec.master import Master
+
+# Matrices that must have one dtype, such as a stack of experts.
+Group = tuple[str, ...]
+Storages = Mapping[str, Storage]
+
+
+class Writer(ABC):
+    """The file that a master makes, whatever its matrices' storages."""
+
+    # The master as the runtime can hold it, which is what is rounded and written.
+    master: Master
+    groups: Collection[Group]
+
+    @property
+    @abstractmethod
+    def fixed_bytes(self) -> int:
+        """Counts the bytes of all but the matrices."""
+
+    @abstractmethod
+    def group_bytes(self, group: Group, storage: Storage) -> int: ...
+
+    @abstractmethod
+    def write(self, path: Path, storages: Storages, encode: Callable[[str], Encoded]) -> None: ...
+
+    @abstractmethod
+    def run_command(self, path: Path) -> list[str]: ...
+
+    def size(self, storages: Storages) -> int:
+        return self.fixed_bytes + sum(self.group_bytes(g, storages[g[0]]) for g in self.groups)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavedModel:
+    path: Path
+    # The file's weights in float32, with the maths that the runtime gives them.
+    decoded: Master
+    # How the runtime rounds each matrix's inputs.
+    activations: dict[str, ActivationFormat]
+    # Of all its parts.
+    file_bytes: int
+    tensor_bytes: dict[str, int]
+
+
+class Runtime(ABC):
+    name: str
+    # The dtypes that a budget chooses among.
+    mixed_dtypes: tuple[str, ...]
+    # The largest key or value that its cache for attention holds.
+    largest_cached: float
+
+    @abstractmethod
+    def require_dtype(self, dtype: DType) -> None: ...
+
+    @abstractmethod
+    def storage_for(self, storage: Storage, columns: int) -> Storage:
+        """Falls back where rows of this length cannot be saved in the storage."""
+
+    @abstractmethod
+    def input_format(self, storage: Storage) -> ActivationFormat | None:
+        """Says how it rounds the inputs of a matrix in this storage. None is not at all."""
+
+    @abstractmethod
+    def input_formats(
+        self, master: Master, storages: Storages
+    ) -> dict[str, ActivationFormat] | None:
+        """Gives None for a model with a matrix in a storage that it lacks."""
+
+    @abstractmethod
+    def require_destination(self, path: Path) -> None:
+        """Refuses a misleading name, and to replace anything but one of its own files."""
+
+    @abstractmethod
+    def writer(self, master: Master, tokenizer: Tokenizer | None) -> Writer: ...
+
+    @abstractmethod
+    def read_back(self, path: Path, master: Master) -> SavedModel:
+        """Reads a file that its writer has just made."""
+
+    @abstractmethod
+    def read(self, path: Path, master: Master, tokenizer: Tokenizer | None) -> SavedModel:
+        """Reads anyone's file, which must hold a rounding of this master."""

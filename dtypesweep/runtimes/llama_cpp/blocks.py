@@ -1,0 +1,125 @@
+"""Rearranges an encoded matrix into ggml's blocks. The bits are the same, in another order."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import gguf
+import numpy as np
+
+from dtypesweep.arrays import Array
+from dtypesweep.formats.block_scalings import TwoLevel
+from dtypesweep.formats.codec import Encoded, codes_of, storage_of
+from dtypesweep.formats.elements import FullySigned
+from dtypesweep.parallel import row_blocks, thread_map
+
+
+def _packed(values: Array, bits: int, stride: int) -> Array:
+    """Packs each row's low `bits` so that a byte holds values that lie `stride` apart."""
+    fields = (values.astype(np.uint8) & (1 << bits) - 1).reshape(len(values), -1, 8 // bits, stride)
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
+    packed: Array = np.bitwise_or.reduce(fields << shifts, axis=2).reshape(len(values), -1)
+    return packed
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Blocks:
+    """A row for each block. The methods give the fields of ggml's structs, as bytes."""
+
+    codes: Array
+    # The block's own scale, and its offset if it has one: ggml's `d` and `dmin`.
+    header: Array
+    # Those of each group in the block, as small integers.
+    scales: Array
+    offsets: Array
+
+    def code_bits(self, lowest: int, count: int, stride: int) -> Array:
+        return _packed(self.codes >> lowest, count, stride)
+
+    def scale_bits(self, low_stride: int, high_stride: int) -> tuple[Array, Array]:
+        """Gives the low four and the high two bits of signed 6-bit scales, counted from −32."""
+        return _packed(self.scales, 4, low_stride), _packed(self.scales + 32 >> 4, 2, high_stride)
+
+    def scales_and_offsets(self) -> Array:
+        """Eight of each, in 6 bits. The last four's top bits ride on the first four."""
+        tops = [field[:, :4] | field[:, 4:] >> 4 << 6 for field in (self.scales, self.offsets)]
+        return np.hstack([*tops, self.scales[:, 4:] & 15 | self.offsets[:, 4:] << 4])
+
+
+def _four_bits(block: _Blocks) -> list[Array]:
+    return [block.header, block.code_bits(lowest=0, count=4, stride=16)]
+
+
+def _five_bits(block: _Blocks) -> list[Array]:
+    high = block.code_bits(lowest=4, count=1, stride=1)
+    return [block.header, high, block.code_bits(lowest=0, count=4, stride=16)]
+
+
+def _q6_k(block: _Blocks) -> list[Array]:
+    low = block.code_bits(lowest=0, count=4, stride=64)
+    return [low, block.code_bits(lowest=4, count=2, stride=32), block.scales, block.header]
+
+
+def _q5_k(block: _Blocks) -> list[Array]:
+    header, scales, low = _q4_k(block)
+    return [header, scales, block.code_bits(lowest=4, count=1, stride=32), low]
+
+
+def _q4_k(block: _Blocks) -> list[Array]:
+    return [block.header, block.scales_and_offsets(), block.code_bits(lowest=0, count=4, stride=32)]
+
+
+def _iq4_xs(block: _Blocks) -> list[Array]:
+    low_scales, high_scales = block.scale_bits(low_stride=1, high_stride=1)
+    return [block.header, high_scales, low_scales, block.code_bits(lowest=0, count=4, stride=16)]
+
+
+def _q3_k(block: _Blocks) -> list[Array]:
+    high = block.code_bits(lowest=2, count=1, stride=32)
+    low = block.code_bits(lowest=0, count=2, stride=32)
+    return [high, low, *block.scale_bits(low_stride=8, high_stride=4), block.header]
+
+
+def _q2_k(block: _Blocks) -> list[Array]:
+    codes = block.code_bits(lowest=0, count=2, stride=32)
+    return [block.scales | block.offsets << 4, codes, block.header]
+
+
+# Each gives a block's fields, in the order that they lie in the file.
+_LAYOUTS: dict[str, Callable[[_Blocks], list[Array]]] = {
+    "q8_0": lambda block: [block.header, block.codes],
+    **dict.fromkeys(("q5_0", "q5_1"), _five_bits),
+    **dict.fromkeys(("q4_0", "q4_1", "iq4_nl"), _four_bits),
+    **{"q6_k": _q6_k, "q5_k": _q5_k, "q4_k": _q4_k, "iq4_xs": _iq4_xs, "q3_k": _q3_k},
+    **{"mxfp4": _four_bits, "q2_k": _q2_k},
+}
+_FLOATS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+# Each dtype that a file can hold, to ggml's name for it.
+GGML_NAMES = {name: name.upper() for name in _LAYOUTS} | _FLOATS
+
+
+def ggml_block(name: str) -> int:
+    """Counts the weights in a block of one of ggml's types. Rows must be whole blocks."""
+    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]][0]
+
+
+def ggml_bytes(encoded: Encoded) -> Array:
+    """Gives [rows, bytes]."""
+    storage, (rows, columns) = storage_of(encoded), encoded.shape
+    if encoded.dtype in _FLOATS:
+        return encoded.packed.reshape(rows, -1)
+    scaling = storage.scaling
+
+    def rearranged(span: slice) -> Array:
+        assert encoded.scales is not None
+        codes = codes_of(encoded, span).reshape(-1, ggml_block(GGML_NAMES[encoded.dtype]))
+        if isinstance(storage.element, FullySigned):
+            codes = codes ^ 1 << storage.dtype.bits - 1  # ggml counts up from the lowest level
+        words = encoded.scales[span].reshape(len(codes), -1)
+        parts = scaling.fields(words) if isinstance(scaling, TwoLevel) else [words] * 3
+        header, scales, offsets = parts
+        header = header.copy().view(np.uint8)
+        blocks = _Blocks(codes=codes, header=header, scales=scales, offsets=offsets)
+        fields = [field.astype(np.uint8) for field in _LAYOUTS[encoded.dtype](blocks)]
+        return np.hstack(fields).reshape(span.stop - span.start, -1)
+
+    return np.vstack(thread_map(rearranged, row_blocks(rows, columns)))
