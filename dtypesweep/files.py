@@ -16,6 +16,7 @@ Json = dict[str, Any]
 
 _LARGEST_JSON_BYTES = 64 << 20
 _EXPORT = "export its text as JSON Lines (.jsonl) with a `text` field"
+_GGUF = "is a GGUF file: name the weights that it was made from, and score it with --gguf"
 ZIP = b"PK\3\4"
 # How files of other kinds start.
 _IMPOSTORS = {
@@ -29,7 +30,7 @@ _IMPOSTORS = {
     b"ARROW1\0": f"is an Arrow file: {_EXPORT}",
     b"\xff\xff\xff\xff": f"is an Arrow file: {_EXPORT}",
     b"version https://git-lfs": "is a Git LFS pointer, not the file itself: run `git lfs pull`",
-    b"GGUF": "is a GGUF file: name the weights that it was made from, and score it with --gguf",
+    **dict.fromkeys((b"GGUF\2\0", b"GGUF\3\0"), _GGUF),
 }
 
 
@@ -50,25 +51,27 @@ def same_file(first: Path | int, second: Path | int) -> bool:
     return os.path.realpath(first) == os.path.realpath(second)
 
 
-def refuse_impostor(start: bytes, name: object, allowed: bytes | None = None) -> None:
+def _refuse_impostor(start: bytes, name: object) -> None:
     if not start:
         raise InputError(f"{name} is empty")
     for magic, complaint in _IMPOSTORS.items():
-        if magic != allowed and start.startswith(magic):
+        if start.startswith(magic):
             raise InputError(f"{name} {complaint}")
 
 
 def start_of_weights(path: Path) -> bytes:
-    """Gives the file's first bytes. PyTorch's files are zip archives."""
+    """Gives the file's first bytes. PyTorch's is a zip, and safetensors starts with any length."""
     with reading(path), path.open("rb") as file:
-        refuse_impostor(start := file.read(32), path, allowed=ZIP)
+        start = file.read(32)
+    if not start.startswith(ZIP) and start[8:9] != b"{":
+        _refuse_impostor(start, path)
     return start
 
 
 def read_bytes(path: Path | str, limit: int, stream: IO[bytes] | None = None) -> bytes:
     """Opens the file only once, since it may be a pipe. A `stream` is one that is open already."""
     with reading(path), stream or open(path, "rb") as file:
-        refuse_impostor(content := file.read(limit + 1), path)
+        _refuse_impostor(content := file.read(limit + 1), path)
     if len(content) > limit:
         raise InputError(f"{path} is past the limit of {limit >> 20} MiB")
     return content

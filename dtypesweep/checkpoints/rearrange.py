@@ -55,8 +55,8 @@ def rearranged(
 ) -> dict[str, FloatTensor | JoinedRows]:
     renamed: dict[str, FloatTensor] = {}
     for name, tensor in _unstacked(model, model_type, source):
-        for theirs, ours in model_type.renames.items():
-            name = name.replace(theirs, ours)
+        for pattern, replacement in model_type.renames.items():
+            name = re.sub(pattern, replacement, name)
         if renamed.setdefault(name, tensor) != tensor:
             raise InputError(f"{source} has two tensors that stand for {name!r}")
     joined = {}

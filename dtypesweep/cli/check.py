@@ -19,7 +19,7 @@ class _OperatorNames(click.Option):
     def get_help_record(self, context: click.Context) -> tuple[str, str] | None:
         from dtypesweep.verify.operators import OPERATORS
 
-        self.help = f"{', '.join(sorted(OPERATORS))}."
+        self.help = f"{', '.join(OPERATORS)}."
         return super().get_help_record(context)
 
 

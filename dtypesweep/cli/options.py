@@ -174,7 +174,7 @@ overrides = click.option(
 
 
 def activations(default: str) -> Decorator:
-    meaning = f"A runtime's name rounds each linear's inputs as it does.  [default: {default}]"
+    meaning = f"llama.cpp rounds each linear's inputs as it does on a CPU.  [default: {default}]"
     return click.option("--activations", type=choice(*ACTIVATIONS), help=meaning)
 
 

@@ -44,7 +44,6 @@ class Scoring:
 
     def __post_init__(self) -> None:
         check_path("text", self.text)
-        check_integer("seq_len", self.seq_len, 1 if self.text is None else 2, MOST_TOKENS)
         check_integer("batch", self.batch, 1, MOST_TOKENS)
         check_integer("max_tokens", self.max_tokens, 2, MOST_TOKENS)
         if self.text is None and self.max_tokens is not None:
@@ -52,6 +51,7 @@ class Scoring:
 
     def shape(self, usual_length: int) -> tuple[int, int]:
         """Gives the batch and the length of a window."""
+        check_integer("seq_len", self.seq_len, 1 if self.text is None else 2, MOST_TOKENS)
         batch, length = int(self.batch or 1), int(self.seq_len or usual_length)
         if self.text is None and batch * length > MOST_TOKENS:
             tokens = f"{option('batch')} × {option('seq_len')}"
@@ -83,9 +83,10 @@ class Calibrating:
 
     @classmethod
     def for_fit(cls, fit: str, text: PathLike | None) -> Self | None:
+        calibrating = cls(text=text)
         if text is not None and fit != "gptq":
             raise InputError(f"{option('calibration')} applies only with {option('fit', 'gptq')}")
-        return cls(text=text) if fit == "gptq" else None
+        return calibrating if fit == "gptq" else None
 
 
 @dataclass(frozen=True, kw_only=True)

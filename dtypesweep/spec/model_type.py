@@ -44,7 +44,7 @@ class ModelType:
     groups_and_states: tuple[int, int] = (1, 256)
 
     # How other libraries store it, undone in this order. A tensor in a layer that stacks all its
-    # experts, to the matrices that share each expert's rows; a part of a name, to the part that
+    # experts, to the matrices that share each expert's rows; a pattern in a name, to what
     # replaces it; and a matrix, to the two that are its upper and lower half.
     stacks: dict[str, tuple[str, ...]] = field(default_factory=dict)
     renames: dict[str, str] = field(default_factory=dict)

@@ -242,3 +242,11 @@ def test_any_config_value_loads_or_is_refused_by_name(tmp_path, value):
             messages.append(str(error))
     assert messages
     assert all("config.json" in message for message in messages)
+
+
+def test_a_header_whose_length_is_gzips_signature(tmp_path):
+    path = copy_checkpoint("mamba", tmp_path / "m") / "model.safetensors"
+    identity, content = load_master(path).identity, path.read_bytes()
+    end = 8 + int.from_bytes(content[:8], "little")
+    path.write_bytes((0x8B1F).to_bytes(8, "little") + content[8:end].ljust(0x8B1F) + content[end:])
+    assert load_master(path).identity == identity

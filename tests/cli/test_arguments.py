@@ -1,7 +1,9 @@
+import re
 import tracemalloc
 
 import pytest
 
+from dtypesweep.verify.operators import OPERATORS
 from tests.helpers import MAMBA, QUICK, TEXT
 
 SCORED = f"--model|{MAMBA}|--text|{TEXT}"
@@ -98,3 +100,7 @@ def test_version_and_help(cli):
     assert cli("--version").out.startswith("dtypesweep 0.")
     commands = "list doctor check compile bench sensitivity quantize compare"
     assert all(f"  {name} " in cli("-h").out for name in commands.split())
+
+
+def test_the_help_of_check_names_every_operator(cli):
+    assert set(re.findall(r"\w+", cli("check", "--help").out)) >= OPERATORS.keys() > {"linear"}

@@ -140,3 +140,8 @@ def test_records_with_no_text_get_a_warning(tmp_path):
     (tmp_path / "t.jsonl").write_text('{"text": "Once upon a time"}\n{"title": "None"}\n')
     with pytest.warns(DtypesweepWarning, match="1 record.* no `text`.* line 2"):
         windows(tmp_path / "t.jsonl")
+
+
+def test_a_text_about_gguf_is_not_one(tmp_path):
+    (tmp_path / "t.txt").write_text("GGUF is a file format.")
+    assert windows(tmp_path / "t.txt").size > 4

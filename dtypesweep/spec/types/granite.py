@@ -50,9 +50,9 @@ TYPE = ModelType(
         "block_sparse_moe.switch_mlp.down_proj.weight": ("down_proj",),
     },
     renames={
-        "moe.router.weight": "moe.router.layer.weight",
-        ".mlp.": ".shared_mlp.",
-        ".down_proj.weight": ".output_linear.weight",
+        r"moe\.router\.weight": "moe.router.layer.weight",
+        r"\.mlp(?=\.\w+_proj\.weight)": ".shared_mlp",
+        r"(shared_mlp|experts\.\d+)\.down_proj(?=\.weight)": r"\1.output_linear",
     },
     halves={"input_linear.weight": ("gate_proj.weight", "up_proj.weight")},
 )
