@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from dtypesweep.backends.vendors import is_gpu
 from dtypesweep.commands.check.records import CheckedDevice, CheckReport, CheckRow
 from dtypesweep.report.columns import VERDICT, figure, label
 from dtypesweep.report.headings import where
@@ -37,7 +38,8 @@ def _summary(report: CheckReport, name_devices: bool) -> list[str]:
     counts = dtype_counts(row.dtype for row in rows if row.dtype)
     parts = [_tally(rows), f"dtypes={counts['all']}", f"extended formats={counts['extended']}"]
     parts += other_counts(counts)
-    parts.append(f"GPUs={len(report.devices)}" if name_devices else where(report))
+    gpus = sum(is_gpu(device.backend) for device in report.devices)
+    parts.append(f"GPUs={gpus}" if name_devices else where(report))
     if report.gpus_left_out:
         parts.append(f"{report.gpus_left_out} other GPU(s) left out: see --device all")
     devices = [_device_line(device, report) for device in report.devices if name_devices]

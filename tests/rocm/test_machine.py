@@ -54,14 +54,15 @@ def test_one_faulty_gpu_does_not_stop_the_rest(fault, words):
 @pytest.mark.parametrize(
     ("options", "code"),
     [
-        ((), 2),
+        ((), 0),
         (("--require-gpu",), 3),
         (("--backend", "rocm"), 0),
         (("--backend", "rocm", "--fail-on-skip"), 1),
     ],
 )
 def test_every_gpu_of_none(options, code):
-    assert simulated("gfx942", *EVERY_GPU, *options, HIPSIM_DEVICES="none").code == code
+    run = simulated("gfx942", *EVERY_GPU, *options, HIPSIM_DEVICES="none")
+    assert (run.code, "GPUs=1" in run.out) == (code, False)
 
 
 @pytest.mark.parametrize(("devices", "code"), [("gfx942", 0), ("none", 3)])

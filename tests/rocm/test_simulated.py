@@ -215,7 +215,7 @@ def test_check_stops_at_a_fault_and_dumps_only_its_cause(tmp_path):
     assert (run.code, row["status"], run.json["complete"]) == (1, "error", False)
     assert "hipErrorIllegalAddress" in row["message"]
     assert run.json["error"].startswith(f"stopped after `{row['name']}`")
-    assert run.json["error"].endswith("checks not run: 6")
+    assert run.json["error"].endswith("checks not run: 8")
     (folder,) = tmp_path.iterdir()
     dumped = json.loads((folder / "case.json").read_text())
     assert dumped["case"]["op"] == "rotary"
@@ -226,7 +226,7 @@ def test_check_stops_at_a_fault_and_dumps_only_its_cause(tmp_path):
 def test_check_goes_on_after_an_error_that_the_device_survives():
     options = "--op", "rotary", "--backend", "rocm", "--format", "json"
     run = simulated("gfx942", "check", *options, HIPSIM_FAIL="hipModuleLaunchKernel:1")
-    assert [row["status"] for row in run.json["results"]] == ["error", "pass", "pass", "pass"]
+    assert [row["status"] for row in run.json["results"]] == ["error"] + ["pass"] * 5
 
 
 def test_each_failing_hip_call_is_a_clear_error_that_leaks_nothing():
