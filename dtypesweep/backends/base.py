@@ -2,12 +2,12 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import NotRequired, Self, TypedDict
 
-from dtypesweep.backends.operators import GenericOperators, M, Matrix, T, Tensor
+from dtypesweep.backends.operators import ExpertStack, GenericOperators, M, Matrix, T, Tensor
 from dtypesweep.backends.shapes import Shape
 from dtypesweep.errors import BackendError
 from dtypesweep.formats.codec import Encoded, MatrixSource
@@ -60,16 +60,13 @@ class HostTimed(Recording):
     """Work that is simply asked for again, and timed by the host's clock."""
 
     work: Work
-    wait_for_device: Work = lambda: None
 
     def replay(self) -> None:
         self.work()
 
     def seconds(self) -> float:
-        self.wait_for_device()
         start = time.perf_counter()
         self.work()
-        self.wait_for_device()
         return time.perf_counter() - start
 
 
@@ -88,6 +85,10 @@ class GenericBackend(GenericOperators[T, M]):
     has_graphs = True
     # Whether it needs the host's cores, and BLAS's threads with them.
     computes_on_host = False
+    # A layer's experts are mounted together up to this size, and beyond it one at a time.
+    expert_bytes = 0
+    # Whether its matrix kernels must pass a self-test before they serve by default.
+    needs_self_test = False
 
     @property
     def kernels(self) -> str:
@@ -95,7 +96,7 @@ class GenericBackend(GenericOperators[T, M]):
         return "portable"
 
     def with_kernels(self, kernels: str) -> Self:
-        """Gives the same device and memory, with another of `kernel_sets`."""
+        """Gives the same device and memory, with another of `kernel_sets` or with FASTEST."""
         return self
 
     @abstractmethod
@@ -113,6 +114,10 @@ class GenericBackend(GenericOperators[T, M]):
             return self.pack(matrix.master, matrix.storage)
         return self.load(matrix.rounded)
 
+    def stack(self, matrices: Sequence[M | None], biases: Sequence[T | None]) -> ExpertStack[T, M]:
+        """The matrices have one shape and one storage."""
+        return ExpertStack(matrices, biases)
+
     @abstractmethod
     def gram(self, left: T, right: T, out: T) -> None:
         """out += leftᵀ · right, a sum over tokens, which calibration needs."""
@@ -121,8 +126,8 @@ class GenericBackend(GenericOperators[T, M]):
     def hash_matrix(self, matrix: M) -> MatrixHash: ...
 
     @abstractmethod
-    def record(self, work: Work, in_graph: bool = True) -> Recording:
-        """May run `work` once, beforehand. Work that reads results back cannot be in a graph."""
+    def record(self, work: Work) -> Recording:
+        """May run `work` once, beforehand. The work must not read results back."""
 
     @abstractmethod
     def reader(self, size: int) -> Work:

@@ -6,7 +6,7 @@ into `out`.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, fields
 from typing import Generic, Protocol, Self, TypeVar, cast
@@ -103,6 +103,24 @@ class ConvStep(Generic[T]):
 
 
 @dataclass(frozen=True)
+class ExpertStack(Generic[T, M]):
+    """One matrix of each of a layer's experts, with None for any that is stored another way."""
+
+    matrices: Sequence[M | None]
+    biases: Sequence[T | None]
+    # Their addresses, for a backend that looks them up on its device.
+    table: T | None = None
+
+
+@dataclass(frozen=True)
+class Choices(Generic[T]):
+    """Where routing sends each token. A pair is a token and one of the experts that it chose."""
+
+    shares: T  # [tokens, experts]: 0 unless the expert was chosen
+    experts: T  # [pairs, 1], int32: each token's, in no fixed order
+
+
+@dataclass(frozen=True)
 class StateRounding:
     """How a scan's state is rounded after every token. A channel's states share any scale."""
 
@@ -158,6 +176,9 @@ class Rotary:
 
 
 class GenericOperators(ABC, Generic[T, M]):
+    # False where every expert must go through `linear`, even if its layer is stacked.
+    takes_stacks = True
+
     @abstractmethod
     def scope(self, varying: bool = False) -> AbstractContextManager[object]:
         """Frees, as it ends, every tensor, matrix and recording made within it.
@@ -252,8 +273,21 @@ class GenericOperators(ABC, Generic[T, M]):
         """factor × x + residual. Either may be `out`."""
 
     @abstractmethod
-    def route(self, x: T, router: T, correction: T | None, routing: Routing, out: T) -> None:
-        """Gives each expert's share of each token, which is 0 unless it was chosen."""
+    def route(
+        self, x: T, router: T, correction: T | None, routing: Routing, out: Choices[T]
+    ) -> None:
+        """Chooses each token's experts by x · routerᵀ."""
+
+    @abstractmethod
+    def linear_by_expert(self, x: T, stack: ExpertStack[T, M], experts: T, out: T) -> None:
+        """Gives each pair's linear by its expert's matrix, and skips those with none.
+
+        `x` has a row for each token, or for each pair.
+        """
+
+    @abstractmethod
+    def add_experts(self, x: T, choices: Choices[T], out: T) -> None:
+        """Adds to each token the rows of its pairs in `x`, times their shares."""
 
     @abstractmethod
     def take_rows(self, x: T, ids: T, out: T) -> None:

@@ -25,6 +25,8 @@ class LinearShape:
     kernels: str | None = None
     # Of the convolution that `linear_and_conv` adds.
     conv_taps: int = 0
+    # Of `linear_by_expert`, whose `tokens` are pairs.
+    experts: int = 0
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class ScanShape:
     shared_decay: bool
     length: int
     kernels: str | None = None
+    # Of every sequence.
+    channels: int = 1
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ class VendorSurvey:
         # Each device meets any failure again, and reports it as its own.
         with suppress(BackendError):
             device = self._driver.device(0)
-            kernels = kernels or self._driver.default_kernels(device.target)
+            kernels = kernels or device.target.default_kernels
             programs = programs_for(shapes, device.target, device.processors, kernels)
             with closing(Compiler(self._driver, device.target)) as compiler:
                 for program in programs:

@@ -8,6 +8,8 @@ VENDORS = {"rocm": "ROCm", "cuda": "CUDA"}
 BACKENDS = (*VENDORS, "cpu")
 # The two sets of kernels: plain float32 arithmetic, or matrix cores.
 KERNEL_SETS = ("portable", "matrix")
+# Matrix cores only where they should be the faster. Reports call this `matrix` too.
+FASTEST = "fastest"
 
 
 def is_gpu(backend: str | None) -> bool:

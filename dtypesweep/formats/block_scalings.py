@@ -48,6 +48,11 @@ class HalfScale(_HalfWords):
     def words(self, groups: int) -> int:
         return groups * (1 + self.offset)
 
+    @property
+    def multiplier_bits(self) -> int | None:
+        # An offset of its own could be any number of units.
+        return None if self.offset else np.finfo(np.float16).nmant + 1
+
     def description(self, element: Element) -> str:
         return f"float16 scale{', offset' * self.offset} for 32"
 
@@ -119,6 +124,10 @@ class TwoLevel(_HalfWords):
 
     def words(self, groups: int) -> int:
         return groups // self._groups * self._block_words
+
+    @property
+    def multiplier_bits(self) -> int:
+        return self.scale_bits if self.offset_bits else self.scale_bits - 1
 
     def description(self, element: Element) -> str:
         what = "scale, offset" if self.offset_bits else "scale"
@@ -201,6 +210,10 @@ class Fp8Scale(Scaling):
 
     def description(self, element: Element) -> str:
         return "e4m3 scale for 16; float32 for the tensor"
+
+    @property
+    def multiplier_bits(self) -> int:
+        return self._SCALE.level_bits
 
     def device_type(self, element: Element) -> str:
         return "Fp8Scale"

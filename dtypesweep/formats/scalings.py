@@ -73,6 +73,11 @@ class Scaling(ABC):
         """Says whether a scaled level can have more significant bits than the level."""
         return True
 
+    @property
+    def multiplier_bits(self) -> int | None:
+        """Counts the significant bits of a scale over its block's unit, if float16 holds them."""
+        return None
+
     def limit(self, element: Element) -> float:
         return element.limit
 

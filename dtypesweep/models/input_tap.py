@@ -7,6 +7,8 @@ from dtypesweep.models.mounted import MountedWeights
 
 
 class InputTap(OperatorProxy):
+    takes_stacks = False
+
     def __init__(self, weights: MountedWeights) -> None:
         OperatorProxy.__init__(self, weights.backend)
         self._weights = weights

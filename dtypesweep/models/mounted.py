@@ -1,13 +1,16 @@
 """A model's weights on a backend: all at once, or a few at a time."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 from dtypesweep.backends.base import Backend
-from dtypesweep.backends.operators import Matrix, Operators, Tensor
+from dtypesweep.backends.operators import ExpertStack, Matrix, Operators, Tensor
 from dtypesweep.formats.digest import MatrixHash, weights_digest
 from dtypesweep.formats.stored_matrix import StoredMatrix
 from dtypesweep.models.stored import StoredModel
+
+# A stack, and the name of one of its matrices.
+NamedStack = tuple[str, ExpertStack[Tensor, Matrix]]
 
 
 class MountedWeights:
@@ -18,6 +21,9 @@ class MountedWeights:
         # What is on the backend now, by full name: the swept matrices, and the rest.
         self.matrices: dict[str, Matrix] = {}
         self.tensors: dict[str, Tensor] = {}
+        # For a layer whose experts are all mounted: a stack for each way that a matrix of theirs
+        # is stored, by its name with `*` for the expert.
+        self.stacks: dict[str, list[NamedStack]] = {}
         self._origins: dict[int, StoredMatrix] = {}
 
     def _mount(self, name: str) -> None:
@@ -33,10 +39,25 @@ class MountedWeights:
             self._hashes[name] = self.backend.hash_matrix(matrix)
         self.matrices[name], self._origins[id(matrix)] = matrix, stored
 
+    def _stacks(self, names: list[str]) -> Iterator[NamedStack]:
+        """`names` has the same matrix of each expert."""
+        ways = [(self.model.storages[name], self.model.activations.get(name)) for name in names]
+        biases = [self.tensors.get(name.removesuffix("weight") + "bias") for name in names]
+        for way, example in dict(zip(ways, names, strict=True)).items():
+            alike = zip(names, ways, strict=True)
+            matrices = [self.matrices[name] if own == way else None for name, own in alike]
+            yield example, self.backend.stack(matrices, biases)
+
+    def _stacks_of_layer(self, index: int) -> dict[str, list[NamedStack]]:
+        stacked = self.model.master.expert_matrices(index)
+        return {pattern: [*self._stacks(names)] for pattern, names in stacked.items()}
+
     def mount_all(self) -> "MountedWeights":
         """The weights stay for as long as the backend's present scope lasts."""
         for name in self.model.master.tensors:
             self._mount(name)
+        for index in range(self.model.master.architecture.depth):
+            self.stacks |= self._stacks_of_layer(index)
         return self
 
     @contextmanager
@@ -53,11 +74,19 @@ class MountedWeights:
                     self.tensors.pop(name, None)
                     self._origins.pop(id(self.matrices.pop(name, None)), None)
 
-    def holding_layer(self, index: int) -> AbstractContextManager[None]:
-        """Leaves out the experts, which are mounted one at a time, as tokens need them."""
-        master = self.model.master
+    @contextmanager
+    def holding_layer(self, index: int) -> Iterator[None]:
+        """Experts that don't fit together are left out, to be mounted as tokens need them."""
+        master, outer = self.model.master, self.stacks
         names = master.layer(index).values()
-        return self.holding(name for name in names if master.spec(name).expert is None)
+        of_experts = {name for name in names if master.spec(name).expert is not None}
+        fit = sum(map(self.model.tensor_bytes, of_experts)) <= self.backend.expert_bytes
+        with self.holding(name for name in names if fit or name not in of_experts):
+            try:
+                self.stacks = outer or (self._stacks_of_layer(index) if fit else {})
+                yield
+            finally:
+                self.stacks = outer
 
     def rounded_inputs(self, ops: Operators, x: Tensor, name: str) -> Tensor:
         """Gives `x` as the matrix of this name takes it."""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from dtypesweep.arguments import option
@@ -20,7 +21,7 @@ from dtypesweep.formats.registry import DType, find_dtype
 from dtypesweep.formats.storage import MASTER, Storage, parse_scale
 from dtypesweep.formats.stored_matrix import StoredMatrix
 from dtypesweep.spec.master import Master
-from dtypesweep.spec.tensors import kind_of
+from dtypesweep.spec.tensors import kind_of, layer_of
 
 Rounded = Callable[[str, Storage], Encoded]
 
@@ -105,14 +106,18 @@ class StoredModel:
     def shapes(self, tokens: int) -> list[Shape]:
         """Lists what a forward pass of this many tokens will ask of its matrices."""
         shapes: list[Shape] = ["round_activations"] if self.activations else []
-        embedding = self.master.architecture.embedding
+        embedding, experts = self.master.architecture.embedding, self.master.architecture.experts
         for name in self.master.matrices:
             storage = self.storages[name]
             shapes.append(EncodeShape(storage))
             if name == embedding:
                 shapes.append(EmbedShape(storage))
+            shape = LinearShape(storage, tokens, *self.master.tensors[name].shape)
+            if self.master.spec(name).expert is not None:
+                block = experts[layer_of(name) or 0]
+                shape = replace(shape, tokens=tokens * block.routing.chosen, experts=block.count)
             if name != embedding or name == self.master.head:
-                shapes.append(LinearShape(storage, tokens, *self.master.tensors[name].shape))
+                shapes.append(shape)
         return list(dict.fromkeys(shapes))
 
     def fused_shapes(self, sequences: int) -> list[Shape]:

@@ -49,8 +49,6 @@ def bench_view(report: BenchReport) -> View:
         facts = [f"Peak: this device read {peak:,.1f} GB/s in this run.", *weights_note(report)]
     else:
         facts = ["This device keeps no time, so results were verified but not timed."]
-    if not all(row.in_graph for row in report.results):
-        facts.append("The host launches each expert, so these times are its own, outside a graph.")
     facts = (facts if report.results else []) + ending(report)
     tables, title = split_tables(columns, report.results), bench_title(report)
     lines, notes = [*map(bench_line, report.results)], problems(report, "dtype") + facts

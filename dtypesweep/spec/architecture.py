@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
 
-from dtypesweep.spec.blocks import Block
+from dtypesweep.spec.blocks import Block, Experts
 from dtypesweep.spec.tensors import HEAD, Tensors, TensorSpec, norm, under
 
 Kind = TypeVar("Kind", bound=Block)
@@ -88,6 +88,12 @@ class Architecture:
 
     def blocks(self, kind: type[Kind]) -> list[Kind]:
         return [branch.block for _, branch in self.branches() if isinstance(branch.block, kind)]
+
+    @cached_property
+    def experts(self) -> dict[int, Experts]:
+        """Gives the block of experts of each layer that has one."""
+        blocks = ((index, branch.block) for index, branch in self.branches())
+        return {index: block for index, block in blocks if isinstance(block, Experts)}
 
     def with_branches(self, change: Callable[[Branch], Branch]) -> "Architecture":
         def changed(layer: Layer) -> Layer:

@@ -103,3 +103,12 @@ class Master:
         """Names within the layer, such as `mixer.in_proj.weight`, to full names."""
         prefix, names = self.architecture.layer_name(index), self.architecture.layer_tensors[index]
         return {name.removeprefix(f"{prefix}."): name for name in names if name in self.tensors}
+
+    def expert_matrices(self, index: int) -> dict[str, list[str]]:
+        """Names each matrix of a layer's experts with `*` for the expert, and in full for each."""
+        stacked: dict[str, list[str]] = {}
+        for name, spec in self.architecture.layer_tensors[index].items():
+            if spec.swept and spec.expert is not None:
+                pattern = name.replace(f".experts.{spec.expert}.", ".experts.*.")
+                stacked.setdefault(pattern, []).append(name)
+        return stacked

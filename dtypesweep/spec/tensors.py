@@ -15,7 +15,7 @@ _EXPERTS = re.compile(r"\.(\w*experts)\.")
 class TensorSpec:
     shape: tuple[int, ...]
     role: Role
-    # The expert that it belongs to, which is mounted only when a token needs it.
+    # The expert that it belongs to.
     expert: int | None = None
 
     @property

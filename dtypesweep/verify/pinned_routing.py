@@ -10,7 +10,7 @@ import numpy as np
 
 from dtypesweep.arrays import Array
 from dtypesweep.backends.base import Backend
-from dtypesweep.backends.operators import OperatorProxy, Operators, Tensor
+from dtypesweep.backends.operators import Choices, OperatorProxy, Operators, Tensor
 from dtypesweep.models.language import Chunk, Watcher
 from dtypesweep.reference.operators import linear
 from dtypesweep.reference.routing import shares
@@ -32,16 +32,23 @@ class PinnedRouting(Watcher, OperatorProxy):
         yield self.operators
 
     def route(
-        self, x: Tensor, router: Tensor, correction: Tensor | None, routing: Routing, out: Tensor
+        self,
+        x: Tensor,
+        router: Tensor,
+        correction: Tensor | None,
+        routing: Routing,
+        out: Choices[Tensor],
     ) -> None:
         backend = self._backend
         backend.route(x, router, correction, routing, out)
-        actual = backend.read(out)
-        chosen = actual.reshape(self._sequences, -1, out.shape[1]) != 0
+        actual = backend.read(out.shares)
+        chosen = actual.reshape(self._sequences, -1, actual.shape[1]) != 0
         first = self._chosen.setdefault(self._layer, chosen)
         favoured = first[:, self.times].reshape(actual.shape)
         if (differs := np.flatnonzero(((actual != 0) != favoured).any(1))).size:
             logits = linear(backend.read(x)[differs], backend.read(router))
             bias = None if correction is None else backend.read(correction)
             actual[differs] = shares(logits, bias, routing, favoured[differs])
-            backend.copy(backend.upload(actual), out)
+            backend.copy(backend.upload(actual), out.shares)
+            largest = np.argsort(-np.abs(actual))[:, : routing.chosen].astype(np.int32)
+            backend.copy(backend.upload(largest.reshape(-1, 1).view(np.float32)), out.experts)

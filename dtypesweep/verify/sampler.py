@@ -33,9 +33,17 @@ class Sampler:
     def runs(self, count: int, sample: tuple[int, int]) -> list[slice]:
         return [slice(0, count)] if self.whole else spread(count, *sample)
 
+    def token_runs(self, tensor: Tensor) -> list[slice]:
+        return self.runs(tensor.shape[0], TOKEN_SAMPLE)
+
     def tokens(self, tensor: Tensor) -> Array:
-        runs = self.runs(tensor.shape[0], TOKEN_SAMPLE)
-        return np.vstack([self.read(tensor, run) for run in runs])
+        return np.vstack([self.read(tensor, run) for run in self.token_runs(tensor)])
+
+    def rows(self, tensor: Tensor, indices: Array) -> Array:
+        if self.whole:
+            return self.read(tensor)[indices]
+        rows = [self.read(tensor, slice(row, row + 1)) for row in indices.tolist()]
+        return np.reshape(rows, (len(indices), tensor.shape[1]))
 
     def optional_tokens(self, tensor: Tensor | None) -> Array | None:
         return None if tensor is None else self.tokens(tensor)

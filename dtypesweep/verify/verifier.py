@@ -8,7 +8,7 @@ import numpy as np
 
 from dtypesweep.arrays import Array
 from dtypesweep.backends.base import Backend, Recording, Work
-from dtypesweep.backends.operators import PROBES, Matrix, OperatorProxy, Tensor
+from dtypesweep.backends.operators import PROBES, Choices, Matrix, OperatorProxy, Tensor
 from dtypesweep.formats.stored_matrix import StoredMatrix
 from dtypesweep.reference import operators as reference
 from dtypesweep.reference.operators import SCAN_TOLERANCE, TOLERANCE
@@ -73,12 +73,10 @@ class Verifier(OperatorProxy):
         error = max(error - rounding, 0.0) if error < math.inf else error
         self._judge(f"whole layer{self.where}", error, SCAN_TOLERANCE)
 
-    def record(
-        self, work: Work, out: Tensor, reset: Work = lambda: None, in_graph: bool = True
-    ) -> Recording:
+    def record(self, work: Work, out: Tensor, reset: Work = lambda: None) -> Recording:
         """`out` holds what `work` gave under verification. Its recording must give that again."""
         verified = self.sample.tokens(out)
-        recording = self._backend.record(work, in_graph)
+        recording = self._backend.record(work)
         self._backend.zero(out)
         reset()
         recording.replay()
@@ -86,10 +84,15 @@ class Verifier(OperatorProxy):
         return recording
 
     def route(
-        self, x: Tensor, router: Tensor, correction: Tensor | None, routing: Routing, out: Tensor
+        self,
+        x: Tensor,
+        router: Tensor,
+        correction: Tensor | None,
+        routing: Routing,
+        out: Choices[Tensor],
     ) -> None:
         self._verify("route", x, router, correction, routing, out)
-        self.shares = out
+        self.shares = out.shares
 
     def score(self, logits: Tensor, master: Tensor, targets: Tensor) -> Array:
         scores = self._backend.score(logits, master, targets)

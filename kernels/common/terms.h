@@ -41,16 +41,17 @@ DEVICE FragmentPair take_term(float* values) {
 // cancel.
 DEVICE float sign_of_k_tile(int k_tile) { return k_tile % 2 ? -1.0f : 1.0f; }
 
-// A token's inputs in one K-tile are multiplied by `up`, and its sums by `down`. For float16, this
-// brings the largest input to between 2^14 and 2^15, and none is then off by over 2^-39 of it
+// Values are multiplied by `up` before they are split, and their sums by `down`. For float16, this
+// brings the largest value to between 2^14 and 2^15, and none is then off by over 2^-39 of it
 // beyond its own rounding.
-struct InputScale {
+struct TermScale {
   float up, down;
 
-  DEVICE InputScale(int k_tile, float largest) : up(sign_of_k_tile(k_tile)), down(up) {
+  DEVICE TermScale(float largest, float sign = 1.0f) : up(sign), down(sign) {
     if (!HALF_TERMS) return;
-    const u32 field = bits_of(largest) >> 23, down_field = field > 14 ? field - 14 : 1;
-    up *= float_of((254 - down_field) << 23);
-    down *= float_of(down_field << 23);
+    const u32 least = 15 << 23, field = bits_of(largest) & 0x7f800000;
+    const u32 down_bits = (field > least ? field : least) - (14 << 23);
+    up *= float_of((254u << 23) - down_bits);
+    down *= float_of(down_bits);
   }
 };

@@ -113,7 +113,9 @@ struct Element {
   // Every thread of a block calls this before any decodes.
   static DEVICE void prepare() {}
   static DEVICE Scale scale(float low, float high) { return top_of(low, high); }
-  static DEVICE float factor(Scale scale) { return scale; }
+  static DEVICE float factor(u32 stored) { return float_of(stored); }
+  // No level is larger.
+  static DEVICE float largest() { return 1.0f; }
 };
 
 template <int WIDTH>
@@ -175,6 +177,7 @@ struct Minifloat : Element<1 + EXPONENT + MANTISSA> {
                                                    : SPECIALS == NAN_AT_TOP ? 1
                                                                             : 0);
   static constexpr int LARGEST_EXPONENT = (LARGEST_CODE >> MANTISSA) - BIAS;
+  static constexpr bool DECODES_PAIRS = SPECIALS == FINITE && EXPONENT < 5 && BIAS >= 0;
   static_assert(SPECIALS != IEEE || (EXPONENT == 5 && BIAS == 15), "read as float16");
   static_assert(SPECIALS != NAN_AT_TOP || (BITS == 8 && BIAS == 7), "read as e4m3");
 
@@ -195,6 +198,15 @@ struct Minifloat : Element<1 + EXPONENT + MANTISSA> {
     if (SPECIALS != NAN_AT_TOP) return value;
     // Only the top code overflows here, and infinity times zero is NaN. A comparison is slower.
     return fmaf(value * (3.4e38f / largest()), 0.0f, value);
+  }
+
+  // The same steps in float16.
+  static DEVICE u32 level_pair(const u32* words, int bit, float) {
+    constexpr int WINDOW = BITS == 4 ? 16 : BITS;
+    const int position = bit % WINDOW, start = bit - position;
+    const u32 top = side_by_side<WINDOW>(words, start, start + 4 * BITS) << (16 - BITS - position);
+    const u32 size = top >> (5 - EXPONENT) & (MAGNITUDE << (10 - MANTISSA)) * 0x10001;
+    return multiply_halves(size | (top & 0x80008000), ((30 - BIAS) << 10) * 0x10001);
   }
 
   static DEVICE float scale(float low, float high) { return top_of(low, high) / largest(); }
@@ -228,7 +240,7 @@ struct Microscaled : Float {
     return exponent > 0 ? exponent : 0;
   }
   // Byte 0 is 2^-127, a subnormal.
-  static DEVICE float factor(Scale scale) { return float_of(scale ? scale << 23 : 1 << 22); }
+  static DEVICE float factor(u32 stored) { return float_of(stored ? stored << 23 : 1 << 22); }
   static DEVICE u64 code(float weight, float low, float high) {
     return Float::nearest(weight / factor(scale(low, high)));
   }
@@ -254,17 +266,38 @@ __device__ const float NF4_LEVELS[16] = {-1.0f,
 // Four bits that pick one of Table's 16 levels, from a copy in shared memory.
 template <typename Table>
 struct LookedUp : Element<4> {
+  static constexpr bool DECODES_PAIRS = true;
+
+  // One shift and one mask make the byte offsets of four codes.
+  template <typename T>
+  static DEVICE T look_up(const T* entries, const u32* words, int bit) {
+    const u32 offsets = (bit % 8 ? words[bit / 32] >> 2 : words[bit / 32] << 2) & 0x3c3c3c3c;
+    return *(const T*)((const u8*)entries + pick_bytes(offsets, 0, bit % 32 / 8, 4, 4, 4));
+  }
   static DEVICE float* table() {
     __shared__ float levels[16];
     return levels;
   }
+  // Each level as the sum of a word's two float16 values, the larger in the low half.
+  static DEVICE u32* split_table() {
+    __shared__ u32 levels[16];
+    return levels;
+  }
   static DEVICE void prepare() {
-    if (threadIdx.x < 16) table()[threadIdx.x] = Table::level_of(threadIdx.x);
+    if (threadIdx.x < 16) {
+      const float level = table()[threadIdx.x] = Table::level_of(threadIdx.x);
+      const u16 leading = float_to_half(level);
+      split_table()[threadIdx.x] = leading | float_to_half(level - half_to_float(leading)) << 16;
+    }
     __syncthreads();
   }
-  static DEVICE float level(const u32* words, int bit) {
-    return table()[words[bit / 32] >> bit % 32 & 15];
+  static DEVICE u32 split_level(const u32* words, int bit) {
+    return look_up(split_table(), words, bit);
   }
+  static DEVICE u32 level_pair(const u32* words, int bit, float) {
+    return pick_bytes(split_level(words, bit), split_level(words, bit + 16), 0, 1, 4, 5);
+  }
+  static DEVICE float level(const u32* words, int bit) { return look_up(table(), words, bit); }
   static DEVICE Neighbours neighbours(float scaled) {
     int below = 0;
     UNROLL for (int code = 1; code < 15; ++code) below += scaled > table()[code];
@@ -278,6 +311,7 @@ __device__ const float IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -1
 // Only the host encodes this one.
 struct NonLinear4 : LookedUp<NonLinear4> {
   static DEVICE float level_of(int code) { return IQ4_LEVELS[code]; }
+  static DEVICE float largest() { return 127.0f; }
 };
 
 struct NormalFloat4 : LookedUp<NormalFloat4> {
@@ -301,6 +335,7 @@ struct Integer : Element<WIDTH> {
   // STEPS cut to float64's 53 bits, since rounding it up would wrap.
   static constexpr Real LARGEST = WIDTH <= 32 ? STEPS : STEPS - (STEPS >> 53);
 
+  static DEVICE float largest() { return STEPS + 1.0f; }
   static DEVICE Neighbours neighbours(float scaled) { return {floorf(scaled), floorf(scaled) + 1}; }
 };
 

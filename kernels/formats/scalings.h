@@ -1,6 +1,8 @@
 // One type for each way of storing scales, the twins of dtypesweep/formats/scalings.py and
 // block_scalings.py. `fetch` loads what is stored for one group of a row, and `decode` makes its
 // scale and offset from that. They are apart so that a kernel can work while the loads arrive.
+//
+// With HAS_UNIT, every scale of a row's K-tile is `unit` times a number that float16 holds exactly.
 
 struct Affine {
   float scale, offset;
@@ -30,6 +32,17 @@ struct Affine {
   }
 };
 
+// A word as it was loaded: perhaps with the words of neighbouring rows around it.
+template <typename Word>
+struct Loaded {
+  u32 bits, shift;
+
+  DEVICE u32 value() const {
+    if (sizeof(Word) == 4 || OVERLAPS_NARROW_LOADS) return bits;
+    return (Word)(bits >> shift);
+  }
+};
+
 template <typename Word>
 struct RowScales {
   const Word* words;
@@ -37,16 +50,26 @@ struct RowScales {
   float tensor_scale;
 
   // The rows of a tile take turns.
-  DEVICE Word operator[](u32 index) const { return words[index * TILE_ROWS]; }
+  DEVICE Loaded<Word> operator[](u32 index) const {
+    if constexpr (sizeof(Word) == 4) {
+      return {bits_of(words[index * TILE_ROWS])};
+    } else if constexpr (OVERLAPS_NARROW_LOADS) {
+      return {words[index * TILE_ROWS]};
+    } else {
+      const u32 bytes_before = (u64)words % 4;
+      const u32* aligned = (const u32*)((const u8*)words - bytes_before);
+      return {aligned[index * (TILE_ROWS * sizeof(Word) / 4)], bytes_before * 8};
+    }
+  }
 };
 
 template <typename Element>
 struct ByRange {
   typedef typename Element::Scale Word;
-  static constexpr bool STORES_OFFSETS = Element::OFFSET;
+  static constexpr bool STORES_OFFSETS = Element::OFFSET, HAS_UNIT = false;
 
   struct Stored {
-    Word scale;
+    Loaded<Word> scale;
     float offset;
   };
 
@@ -56,20 +79,20 @@ struct ByRange {
   }
 
   static DEVICE Affine decode(Stored stored) {
-    return {Element::SCALED ? Element::factor(stored.scale) : 1.0f, stored.offset};
+    return {Element::SCALED ? Element::factor(stored.scale.value()) : 1.0f, stored.offset};
   }
 };
 
-template <typename WordType>
+template <typename WordType, bool UNIT>
 struct InWords {
   typedef WordType Word;
-  static constexpr bool STORES_OFFSETS = false;
+  static constexpr bool STORES_OFFSETS = false, HAS_UNIT = UNIT;
 };
 
 template <bool OFFSET>
-struct HalfScale : InWords<u16> {
+struct HalfScale : InWords<u16, false> {
   struct Stored {
-    u32 scale, offset;
+    Loaded<u16> scale, offset;
   };
 
   static DEVICE Stored fetch(RowScales<u16> row, u32 group) {
@@ -78,20 +101,22 @@ struct HalfScale : InWords<u16> {
   }
 
   static DEVICE Affine decode(Stored stored) {
-    return {half_to_float(stored.scale), OFFSET ? half_to_float(stored.offset) : 0.0f};
+    const float offset = OFFSET ? half_to_float(stored.offset.value()) : 0.0f;
+    return {half_to_float(stored.scale.value()), offset};
   }
 };
 
 // A block is its float16 units, and then a bit stream with an entry for each of its GROUPS.
 template <int GROUPS, int SCALE_BITS, int OFFSET_BITS>
-struct TwoLevel : InWords<u16> {
+struct TwoLevel : InWords<u16, true> {
   static constexpr int HALVES = OFFSET_BITS ? 2 : 1;
   static constexpr int ENTRY_BITS = SCALE_BITS + OFFSET_BITS;
   static constexpr int WORDS = HALVES + GROUPS * ENTRY_BITS / 16;
 
   // The entry starts at bit `shift` of its first word.
   struct Stored {
-    u32 first_word, last_word, shift, unit, offset_unit;
+    Loaded<u16> first_word, last_word, unit, offset_unit;
+    u32 shift;
   };
 
   static DEVICE Stored fetch(RowScales<u16> row, u32 group) {
@@ -106,19 +131,28 @@ struct TwoLevel : InWords<u16> {
   }
 
   static DEVICE Affine decode(Stored stored) {
-    const u32 entry = (stored.first_word | stored.last_word << 16) >> stored.shift;
-    const float unit = half_to_float(stored.unit);
+    const u32 entry = (stored.first_word.value() | stored.last_word.value() << 16) >> stored.shift;
+    const float unit = half_to_float(stored.unit.value());
     if (!OFFSET_BITS)
       return {unit * ((int)(entry << (32 - SCALE_BITS)) >> (32 - SCALE_BITS)), 0.0f};
     const u32 offset = entry >> SCALE_BITS & ((1 << OFFSET_BITS) - 1);
     const float scale = unit * (entry & ((1 << SCALE_BITS) - 1));
-    return {scale, -(half_to_float(stored.offset_unit) * offset)};
+    return {scale, -(half_to_float(stored.offset_unit.value()) * offset)};
+  }
+
+  // The stored unit, times a power of two where it is zero or an offset would be over 2^11 of it.
+  static DEVICE float unit(Stored stored) {
+    const float own = half_to_float(stored.unit.value());
+    float size = fmaxf(fabsf(own), 0x1p-24f);
+    if (!OFFSET_BITS) return size;
+    size = fmaxf(size, fabsf(half_to_float(stored.offset_unit.value())) / 16);
+    return float_of((bits_of(size) & 0x7f800000) | (bits_of(own) & 0x007fffff));
   }
 };
 
-struct Fp8Scale : InWords<u8> {
+struct Fp8Scale : InWords<u8, true> {
   struct Stored {
-    u32 code;
+    Loaded<u8> code;
     float tensor_scale;
   };
 
@@ -127,6 +161,9 @@ struct Fp8Scale : InWords<u8> {
   }
 
   static DEVICE Affine decode(Stored stored) {
-    return {Minifloat<4, 3, 7, NAN_AT_TOP>::level(&stored.code, 0) * stored.tensor_scale, 0.0f};
+    const u32 code = stored.code.value();
+    return {Minifloat<4, 3, 7, NAN_AT_TOP>::level(&code, 0) * stored.tensor_scale, 0.0f};
   }
+
+  static DEVICE float unit(Stored stored) { return fmaxf(fabsf(stored.tensor_scale), 0x1p-126f); }
 };

@@ -56,6 +56,19 @@ KERNEL(THREADS, 1) add_rows(View x, View ids, View shares, View out, int rows, i
   out(token, column) = fmaf(shares(token, 0), x(row, column), out(token, column));
 }
 
+// `x` has a row for each of a token's `count` experts, which `chosen` names.
+KERNEL(THREADS, 1)
+add_experts(View x, View chosen, View shares, int count, View out, int rows, int columns) {
+  begin_kernel();
+  const i64 row = global_thread() / columns, column = global_thread() % columns;
+  if (row >= rows) return;
+  float sum = 0.0f;
+  UNROLL_BY_4 for (i64 pair = row * count; pair < (row + 1) * count; ++pair) {
+    sum = fmaf(shares(row, bits_of(chosen(pair, 0))), x(pair, column), sum);
+  }
+  out(row, column) += sum;
+}
+
 // Finishes a linear whose K-tiles were split (linear/split_k.h).
 KERNEL(THREADS, 1) sum_parts(View parts, int count, Epilogue finish, int tokens, int rows) {
   begin_kernel();

@@ -16,8 +16,10 @@ PUBLISHED = {
     "mamba2-2.7b": 2_702_599_680,
     "mamba-codestral-7b": 7_285_403_648,
     "granite-4.0-h-350m": 340_332_224,
+    "granite-4.0-h-tiny": 6_939_037_248,
     "falcon-h1-0.5b": 521_411_104,
     "nemotron-3-nano-4b": 3_973_556_832,
+    "nemotron-3-nano-30b": 31_577_940_288,
 }
 
 

@@ -17,7 +17,16 @@ from dtypesweep.backends.base import (
 )
 from dtypesweep.backends.cpu import attention
 from dtypesweep.backends.cpu.scan import recurrence, rounded_recurrence
-from dtypesweep.backends.operators import PROBES, SCORE, Attend, Rotary, Scan, StateRounding
+from dtypesweep.backends.operators import (
+    PROBES,
+    SCORE,
+    Attend,
+    Choices,
+    ExpertStack,
+    Rotary,
+    Scan,
+    StateRounding,
+)
 from dtypesweep.formats.activations import ActivationFormat, round_activations
 from dtypesweep.formats.codec import Encoded, Encoder, MatrixSource, decode_rows, matrix_shape
 from dtypesweep.formats.digest import MatrixHash, hash_matrix
@@ -114,7 +123,7 @@ class CpuBackend(GenericBackend[Array, Encoded]):
     def hash_matrix(self, matrix: Encoded) -> MatrixHash:
         return hash_matrix(matrix)
 
-    def record(self, work: Work, in_graph: bool = True) -> Recording:
+    def record(self, work: Work) -> Recording:
         return HostTimed(work)
 
     def reader(self, size: int) -> Work:
@@ -202,7 +211,12 @@ class CpuBackend(GenericBackend[Array, Encoded]):
         out[:] = np.float32(factor) * x if residual is None else np.float32(factor) * x + residual
 
     def route(
-        self, x: Array, router: Array, correction: Array | None, routing: Routing, out: Array
+        self,
+        x: Array,
+        router: Array,
+        correction: Array | None,
+        routing: Routing,
+        out: Choices[Array],
     ) -> None:
         merits = logits = x @ router.T
         if routing.scoring == "sigmoid":
@@ -214,10 +228,26 @@ class CpuBackend(GenericBackend[Array, Encoded]):
             grouped = merits.reshape(len(x), routing.groups, -1)
             kept = _among_best(np.sort(grouped)[..., -2:].sum(-1), routing.kept_groups)
             merits = np.where(kept[..., None], grouped, -np.inf).reshape(merits.shape)
-        shares = scores * _among_best(merits, routing.chosen)
+        chosen = _among_best(merits, routing.chosen)
+        out.experts.view(np.int32)[:, 0] = np.nonzero(chosen)[1]
+        shares = scores * chosen
         if routing.normalised:
             shares /= shares.sum(1, keepdims=True) + np.float32(1e-20)
-        out[:] = shares * np.float32(routing.factor)
+        out.shares[:] = shares * np.float32(routing.factor)
+
+    def linear_by_expert(
+        self, x: Array, stack: ExpertStack[Array, Encoded], experts: Array, out: Array
+    ) -> None:
+        for index, (matrix, bias) in enumerate(zip(stack.matrices, stack.biases, strict=True)):
+            if matrix and (pairs := np.flatnonzero(experts.view(np.int32) == index)).size:
+                rows = self.empty(len(pairs), out.shape[1])
+                self.linear(x[pairs // (len(out) // len(x))], matrix, rows, bias)
+                out[pairs] = rows
+
+    def add_experts(self, x: Array, choices: Choices[Array], out: Array) -> None:
+        chosen = choices.experts.view(np.int32).reshape(len(out), -1)
+        shares = np.take_along_axis(choices.shares, chosen, 1)
+        out += np.einsum("tp,tpc->tc", shares, x.reshape(*chosen.shape, -1))
 
     def take_rows(self, x: Array, ids: Array, out: Array) -> None:
         out[:] = x[ids[:, 0]]

@@ -3,7 +3,7 @@
 import copy
 import ctypes
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import astuple
 from typing import Self
@@ -15,7 +15,6 @@ from dtypesweep.arrays import Array
 from dtypesweep.backends.base import (
     DeviceFacts,
     GenericBackend,
-    HostTimed,
     Identity,
     Recording,
     Work,
@@ -33,6 +32,7 @@ from dtypesweep.backends.gpu.layout import (
     RoutingOperands,
     Tiling,
     ceil_div,
+    expert,
     tiled,
     view,
 )
@@ -43,8 +43,18 @@ from dtypesweep.backends.gpu.programs import programs_for
 from dtypesweep.backends.gpu.runtime import Operand, Runtime, over
 from dtypesweep.backends.gpu.scans import ScanLaunch
 from dtypesweep.backends.gpu.source import Program
-from dtypesweep.backends.operators import SCORE, Attend, ConvStep, Rotary, Scan, StateRounding
+from dtypesweep.backends.operators import (
+    SCORE,
+    Attend,
+    Choices,
+    ConvStep,
+    ExpertStack,
+    Rotary,
+    Scan,
+    StateRounding,
+)
 from dtypesweep.backends.shapes import Shape
+from dtypesweep.backends.vendors import FASTEST
 from dtypesweep.errors import InputError
 from dtypesweep.formats.activations import BFLOAT16, ActivationFormat
 from dtypesweep.formats.codec import Encoded, Encoder, MatrixSource, clipped_extremes
@@ -54,6 +64,9 @@ from dtypesweep.spec.blocks import Routing
 
 _ELEMENTWISE = Program.of("elementwise")
 _GRAM_SIDE = 64
+_ROUTER_SIDE = 8
+# The rest is for the layer's other weights, and for activations.
+_EXPERTS_SHARE_OF_MEMORY = 0.4
 _STREAM_BLOCK_BYTES = 16 << 10
 _MOST_FLUSH_BYTES = 512 << 20
 # Several words a thread, so that a small matrix goes round the same loops as a large one.
@@ -87,7 +100,9 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
         self.device = device
         if device.target.matrix_cores:
             self.kernel_sets = "portable", "matrix"
-        self._kernels = kernels or driver.default_kernels(device.target)
+        self._kernels = kernels or device.target.default_kernels
+        unproven = not (kernels or driver.trusts_matrix_cores)
+        self.needs_self_test = unproven and self._kernels == "matrix"
         if self.kernels not in self.kernel_sets:
             raise InputError(
                 f"{option('kernels', 'matrix')}: {device.target.name} has no matrix cores"
@@ -101,12 +116,17 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
             owned.callback(self.runtime.close)
             self._masters = Masters(self.runtime)
             owned.callback(self._masters.drop)
+            self.expert_bytes = int(driver.free_bytes() * _EXPERTS_SHARE_OF_MEMORY)
             self._owned = owned.pop_all()
         self._launch = self.runtime.launch
 
     @property
     def kernels(self) -> str:
-        return self._kernels
+        return "matrix" if self._kernels == FASTEST else self._kernels
+
+    @property
+    def _linears(self) -> Linears:
+        return Linears(self.runtime, self.device, self._kernels)
 
     def with_kernels(self, kernels: str) -> Self:
         twin = copy.copy(self)
@@ -122,13 +142,12 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
     def scope(self, varying: bool = False) -> AbstractContextManager[object]:
         return self.runtime.memory.scope(varying)
 
-    def record(self, work: Work, in_graph: bool = True) -> Recording:
-        runtime = self.runtime
-        return runtime.capture(work) if in_graph else HostTimed(work, runtime.driver.synchronize)
+    def record(self, work: Work) -> Recording:
+        return self.runtime.capture(work)
 
     def expect(self, shapes: Iterable[Shape]) -> None:
         device = self.device
-        for program in programs_for(shapes, device.target, device.processors, self.kernels):
+        for program in programs_for(shapes, device.target, device.processors, self._kernels):
             self.runtime.expect(program)
 
     def empty(self, rows: int, columns: int) -> DeviceTensor:
@@ -190,6 +209,12 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
             self._launch(over(program, tiling.tiles * TILE_ROWS * tiling.runs), *operands, ranges)
         return matrix
 
+    def stack(
+        self, matrices: Sequence[DeviceMatrix | None], biases: Sequence[DeviceTensor | None]
+    ) -> ExpertStack[DeviceTensor, DeviceMatrix]:
+        table = b"".join(map(bytes, map(expert, matrices, biases)))
+        return ExpertStack(matrices, biases, self.upload(np.frombuffer(table, np.int32)))
+
     def hash_matrix(self, matrix: DeviceMatrix) -> MatrixHash:
         tiling = matrix.tiling
         blocks = min(ceil_div(tiling.sizes[0], _DIGEST_BLOCK_BYTES), 8 * self.device.processors)
@@ -246,7 +271,7 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
         relu: bool = False,
     ) -> None:
         finish = Epilogue(view(out), view(bias), view(residual), relu)
-        Linears(self.runtime, self.device, self.kernels).multiply(x, matrix, finish)
+        self._linears.multiply(x, matrix, finish)
 
     def linear_and_conv(
         self,
@@ -257,9 +282,8 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
         conv: ConvStep[DeviceTensor],
         out: DeviceTensor,
     ) -> None:
-        linears = Linears(self.runtime, self.device, self.kernels)
         finish = Epilogue(view(projected), view(bias))
-        if not linears.multiply_and_convolve(x, matrix, finish, conv, out):
+        if not self._linears.multiply_and_convolve(x, matrix, finish, conv, out):
             super().linear_and_conv(x, matrix, projected, bias, conv, out)
 
     def linear_and_scan(
@@ -287,7 +311,7 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
         self._launch(plans.conv(taps, *sizes), x, weight, bias, state, out, *sizes)
 
     def scan(self, scan: Scan[DeviceTensor], out: DeviceTensor) -> None:
-        ScanLaunch(self.runtime, scan, out).unrounded(self.kernels, self.device.target)
+        ScanLaunch(self.runtime, scan, out).unrounded(self.kernels, self.device)
 
     def rounded_scan(
         self, scan: Scan[DeviceTensor], rounding: StateRounding, out: DeviceTensor
@@ -340,13 +364,34 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
         router: DeviceTensor,
         correction: DeviceTensor | None,
         routing: Routing,
-        out: DeviceTensor,
+        out: Choices[DeviceTensor],
     ) -> None:
+        program, tokens, experts = Program.of("route"), x.shape[0], router.shape[0]
+        kernel, side = (
+            ("router_tile", _ROUTER_SIDE) if tokens >= _ROUTER_SIDE else ("router_logit", 1)
+        )
+        plan = Plan(program, ceil_div(tokens, side) * ceil_div(experts, side), 256)
+        self._launch(plan, x, router, out.shares, tokens, *router.shape, kernel=kernel)
         counts = routing.chosen, routing.groups, routing.kept_groups
         flags = routing.scoring == "sigmoid", routing.normalised
         choices = RoutingOperands((*flags, *counts), routing.factor)
-        plan = Plan(Program.of("route"), x.shape[0], 256)
-        self._launch(plan, x, router, correction, choices, out, *router.shape)
+        plan = Plan(program, tokens, 256)
+        self._launch(plan, correction, choices, out.shares, out.experts, experts)
+
+    def linear_by_expert(
+        self,
+        x: DeviceTensor,
+        stack: ExpertStack[DeviceTensor, DeviceMatrix],
+        experts: DeviceTensor,
+        out: DeviceTensor,
+    ) -> None:
+        self._linears.multiply_by_expert(x, stack, experts, out)
+
+    def add_experts(
+        self, x: DeviceTensor, choices: Choices[DeviceTensor], out: DeviceTensor
+    ) -> None:
+        count = x.shape[0] // out.shape[0]
+        self._each_element("add_experts", out, x, choices.experts, choices.shares, count, out)
 
     def take_rows(self, x: DeviceTensor, ids: DeviceTensor, out: DeviceTensor) -> None:
         self._each_element("take_rows", out, x, ids, out)

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +35,12 @@ class Target:
     matrix_cores: str | None
     # The most warps that a block of linear_vector can have without running out of registers.
     most_warps: int = 8
+    # How many 16-bit products its matrix cores do in the time of the portable kernels' one.
+    matrix_gain: float = math.inf
+
+    @property
+    def default_kernels(self) -> str:
+        return "matrix" if self.matrix_cores else "portable"
 
     @property
     def multiplies_float16(self) -> bool:
@@ -86,7 +93,7 @@ class Driver(ABC):
     """One device and one stream. Every method raises BackendError when the runtime objects."""
 
     vendor: ClassVar[str]
-    # Whether matrix-core kernels are the default, which takes a run on the vendor's hardware.
+    # Whether the matrix kernels have run on this vendor's hardware, and so need no self-test.
     trusts_matrix_cores: ClassVar[bool]
     # How to get the vendor's compiler.
     compiler_cure: ClassVar[str]
@@ -105,9 +112,6 @@ class Driver(ABC):
 
     @abstractmethod
     def versions(self) -> dict[str, str]: ...
-
-    def default_kernels(self, target: Target) -> str:
-        return "matrix" if target.matrix_cores and self.trusts_matrix_cores else "portable"
 
     def warnings(self) -> tuple[str, ...]:
         return ()

@@ -63,6 +63,10 @@ class Tiling:
         return 32 if self.storage.dtype.bits % 16 else 8
 
     @property
+    def run_words(self) -> int:
+        return self.run_codes * self.storage.dtype.bits // 32
+
+    @property
     def runs(self) -> int:
         """Counts the runs of one padded row."""
         return self.k_tiles * K_TILE // self.run_codes
@@ -143,6 +147,25 @@ class Epilogue(ctypes.Structure):
     _fields_ = (("out", View), ("bias", View), ("residual", View), ("relu", ctypes.c_int))
 
 
+class Expert(ctypes.Structure):
+    _fields_ = (
+        ("addresses", ctypes.c_void_p * 3),
+        ("bias", ctypes.c_void_p),
+        ("tensor_scale", ctypes.c_float),
+    )
+
+
+class ExpertOperands(ctypes.Structure):
+    _fields_ = (
+        ("table", ctypes.c_void_p),
+        ("chosen", View),
+        ("block_experts", ctypes.c_void_p),
+        ("sorted", ctypes.c_void_p),
+        ("pairs", ctypes.c_int),
+        ("input_pairs", ctypes.c_int),
+    )
+
+
 class ConvOperands(ctypes.Structure):
     _fields_ = (("views", View * 4), ("first", ctypes.c_int), ("channels", ctypes.c_int))
 
@@ -179,3 +202,9 @@ def packed(matrix: DeviceMatrix) -> Packed:
     tiling = matrix.tiling
     sizes = tiling.rows, tiling.columns, tiling.k_tiles, tiling.scale_words
     return Packed(matrix.addresses, sizes, matrix.tensor_scale or 0)
+
+
+def expert(matrix: DeviceMatrix | None, bias: DeviceTensor | None) -> Expert:
+    if matrix is None:
+        return Expert()
+    return Expert(matrix.addresses, bias and bias.address, matrix.tensor_scale or 0)

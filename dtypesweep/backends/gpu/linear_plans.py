@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass, replace
 
 from dtypesweep.backends.gpu.driver import Target
-from dtypesweep.backends.gpu.layout import K_TILE, WARP, Tiling, ceil_div
+from dtypesweep.backends.gpu.layout import K_TILE, QUARTERS, TILE_ROWS, WARP, Tiling, ceil_div
 from dtypesweep.backends.gpu.plans import (
     BLOCK_THREADS,
     MATRIX_CORE_ROWS,
@@ -13,18 +13,22 @@ from dtypesweep.backends.gpu.plans import (
     format_program,
 )
 from dtypesweep.backends.gpu.source import Program
+from dtypesweep.backends.gpu.weight_terms import WeightTerms, weight_terms
+from dtypesweep.backends.vendors import FASTEST
 from dtypesweep.formats.elements import Binary, Signed, Unsigned
-from dtypesweep.formats.storage import Storage
 
-_BFLOAT16_BITS = 8
-_FLOAT16_BITS = 11
+SORT_PAIRS = Program.of("sort_pairs")
 _TILED_SIDE = 128
 # Up to this many tokens, reading the weights once for each is the quickest way.
 _VECTOR_TOKENS = {"portable": 8, "matrix": 2}
+# linear_vector's instructions for a weight and a token, where the tiled kernels have about one.
+_VECTOR_COST = 3
+# Up to this many weights, a second launch to split the inputs costs more than matrix cores save.
+_TINY_WEIGHTS = 1 << 16
 _FEW_TOKENS = 16
 _LEAST_K_TILES_PER_SPLIT = 4
-# A short matrix gets fewer rows a block, until there are this many blocks.
-_LEAST_BLOCKS = 128
+# A short matrix gets fewer rows a block, until this share of the processors has one.
+_LEAST_BUSY_SHARE = 15 / 16
 _LEAST_WARPS = 4
 # Weights beyond this would push each other out of the cache before they were used.
 _CACHED_BYTES = 16 << 20
@@ -40,29 +44,36 @@ _SINGLE_K_TILES = 24, 48
 
 @dataclass(frozen=True)
 class Product:
-    """`conv_taps` asks a TokenPlan for the convolution that follows."""
+    """`conv_taps` asks a TokenPlan for the convolution that follows.
+
+    With `experts`, each of the `tokens` is a pair of a token and one of that many matrices.
+    """
 
     tiling: Tiling
     tokens: int
     conv_taps: int = 0
+    experts: int = 0
+
+    @property
+    def tokens_per_matrix(self) -> int:
+        return ceil_div(self.tokens, self.experts or 1)
+
+    def token_blocks(self, block_tokens: int) -> int:
+        """With experts, the most that there can be: each may end in a block of one pair."""
+        used = min(self.experts, self.tokens) or 1
+        return used + (self.tokens - used) // block_tokens
+
+    def program(self, file: str, **definitions: int | str) -> Program:
+        by_expert = int(self.experts > 0)
+        return format_program(file, self.tiling.storage, **definitions, BY_EXPERT=by_expert)
 
 
 @dataclass(frozen=True)
 class InputSplit:
     """How `split_inputs` leaves a block's tokens: see kernels/operators/linear/split_layout.h."""
 
-    block_tokens: int
-    in_float16: bool
-
-    @property
-    def program(self) -> Program:
-        half_terms = int(self.in_float16)
-        return Program.of("split_inputs", BLOCK_TOKENS=self.block_tokens, HALF_TERMS=half_terms)
-
-    @property
-    def bytes_per_token_k_tile(self) -> int:
-        terms, factor_bytes = 2 if self.in_float16 else 3, 8
-        return K_TILE * 2 * terms + factor_bytes
+    program: Program
+    bytes_per_token_k_tile: int
 
 
 @dataclass(frozen=True)
@@ -78,6 +89,7 @@ class TokenPlan(Plan):
 @dataclass(frozen=True)
 class BlockPlan(SplitPlan):
     k_tiles_per_split: int = 0
+    block_tokens: int = 0
     inputs: InputSplit | None = None
 
 
@@ -93,16 +105,16 @@ def _light_warps(target: Target) -> int:
 
 def _vector(product: Product, target: Target, processors: int) -> TokenPlan:
     tiling = product.tiling
-    run_words = tiling.run_codes * tiling.storage.dtype.bits // 32
-    row_tiles = most_tiles = 4 if run_words <= 6 else 2 if run_words <= 8 else 1
-    while row_tiles > 1 and tiling.tiles * product.tokens < row_tiles * _LEAST_BLOCKS:
+    row_tiles = most_tiles = 4 if tiling.run_words <= 6 else 2 if tiling.run_words <= 8 else 1
+    least_blocks = processors * _LEAST_BUSY_SHARE
+    while row_tiles > 1 and tiling.tiles * product.tokens < row_tiles * least_blocks:
         row_tiles //= 2
     blocks = ceil_div(tiling.tiles, row_tiles) * product.tokens
     most = _light_warps(target) if 4 * row_tiles == most_tiles else target.most_warps
     # As many warps as can run at once.
     warps = _even_split(tiling.k_tiles, max(_LEAST_WARPS, most // ceil_div(blocks, processors)))
     variant = {"ROW_TILES": row_tiles, "MOST_WARPS": most, "CONV_TAPS": product.conv_taps}
-    program = format_program("linear_vector", tiling.storage, **variant)
+    program = product.program("linear_vector", **variant)
     return TokenPlan(program, blocks, warps * WARP, tiling.sizes[0] <= _CACHED_BYTES)
 
 
@@ -128,68 +140,100 @@ def _single(product: Product, target: Target, processors: int) -> TokenPlan:
     return TokenPlan(program, blocks, block_tiles * splits * target.wave, splits)
 
 
-def _split_k(
-    program: Program, tiling: Tiling, tokens: int, block: tuple[int, int], wanted_blocks: int
+def _blocks(
+    program: Program, product: Product, block: tuple[int, int], threads: int, wanted_blocks: int
 ) -> BlockPlan:
-    blocks = ceil_div(tokens, block[0]) * ceil_div(tiling.rows, block[1])
-    splits = max(1, min(wanted_blocks // blocks, tiling.k_tiles // _LEAST_K_TILES_PER_SPLIT))
-    k_tiles_per_split = ceil_div(tiling.k_tiles, splits)
-    splits = ceil_div(tiling.k_tiles, k_tiles_per_split)
-    return BlockPlan(program, blocks * splits, BLOCK_THREADS, splits, k_tiles_per_split)
+    """`block` is the tokens and rows of one. K-tiles are shared out until there are enough."""
+    k_tiles = product.tiling.k_tiles
+    blocks = product.token_blocks(block[0]) * ceil_div(product.tiling.rows, block[1])
+    splits = 1 if product.experts else wanted_blocks // blocks
+    k_tiles_per_split = ceil_div(k_tiles, max(1, min(splits, k_tiles // _LEAST_K_TILES_PER_SPLIT)))
+    splits = ceil_div(k_tiles, k_tiles_per_split)
+    return BlockPlan(program, blocks * splits, threads, splits, k_tiles_per_split, block[0])
 
 
-@dataclass(frozen=True)
-class _WeightTerms:
-    count: int
-    # Whether the scale is left for the sums.
-    scale_sums: bool = False
-    in_float16: bool = False
+def _batch(product: Product, target: Target, processors: int) -> BlockPlan:
+    run_words = product.tiling.run_words
+    # CDNA multiplies pairs of registers, and holds its weights twice for that.
+    most_tiles = 3 if target.wave == 64 else 4
+    row_tiles = most_tiles if run_words <= 4 else 2 if run_words <= 8 else 1
+    block = _FEW_TOKENS, K_TILE // WARP * row_tiles * TILE_ROWS
+    program = product.program("linear_batch", ROW_TILES=row_tiles)
+    return _blocks(program, product, block, K_TILE, 3 * processors)
 
 
-def _weight_terms(storage: Storage, target: Target) -> _WeightTerms:
-    element = storage.element
-    if not storage.scaling.adds_bits(element):
-        if element.level_bits == _FLOAT16_BITS and target.multiplies_float16:
-            return _WeightTerms(1, in_float16=True)
-        return _WeightTerms(ceil_div(element.level_bits, _BFLOAT16_BITS))
-    if element.level_bits <= _BFLOAT16_BITS and (storage.group or K_TILE) % K_TILE == 0:
-        return _WeightTerms(1, True, target.multiplies_float16)
-    return _WeightTerms(3)
+def _tiled(product: Product, processors: int) -> BlockPlan:
+    program = format_program("linear_tiled", product.tiling.storage)
+    return _blocks(program, product, (_TILED_SIDE, _TILED_SIDE), BLOCK_THREADS, 2 * processors)
 
 
-def _matrix(tiling: Tiling, tokens: int, target: Target, processors: int) -> BlockPlan:
-    terms, few = _weight_terms(tiling.storage, target), tokens <= 2 * _FEW_TOKENS
+def _matrix_block_tokens(product: Product) -> int:
+    return _FEW_TOKENS if product.tokens_per_matrix <= 2 * _FEW_TOKENS else 64
+
+
+def _matrix_shape(product: Product, terms: WeightTerms, target: Target) -> tuple[int, int]:
+    """Gives a wave's tiles of rows, and the blocks that a processor has registers for."""
+    storage, few = product.tiling.storage, _matrix_block_tokens(product) == _FEW_TOKENS
     # A lane of WMMA holds two or four times the operands, and has registers for one tile of rows.
     one_tile = str(target.matrix_cores).startswith("wmma")
     row_tiles = 2 if terms.count == 1 and not one_tile else 1
-    inputs = InputSplit(_FEW_TOKENS if few else 64, terms.in_float16)
     # Only the narrowest codes, with no offsets to hold, leave registers for a second block.
-    light = tiling.storage.dtype.bits <= 4 and not tiling.storage.element.has_offset
-    resident = 2 if few and light else 1
-    program = format_program(
+    light = storage.dtype.bits <= 4 and not storage.element.has_offset
+    return row_tiles, 2 if few and light else 1
+
+
+def _matrix(product: Product, target: Target, processors: int) -> BlockPlan:
+    terms, tokens = weight_terms(product.tiling.storage, target), _matrix_block_tokens(product)
+    row_tiles, resident = _matrix_shape(product, terms, target)
+    layout = {"BLOCK_TOKENS": tokens, "HALF_TERMS": int(terms.in_float16)}
+    layout["SUMMED_SEGMENTS"] = terms.summed_segments
+    program = product.program(
         "linear_matrix",
-        tiling.storage,
-        BLOCK_TOKENS=inputs.block_tokens,
+        **layout,
         ROW_TILES=row_tiles,
-        HALF_TERMS=int(terms.in_float16),
         WEIGHT_TERMS=terms.count,
-        SCALE_SUMS=int(terms.scale_sums),
+        WEIGHT_FORM=terms.form,
         RESIDENT_BLOCKS=resident,
     )
-    block = inputs.block_tokens, BLOCK_THREADS // target.wave * row_tiles * MATRIX_CORE_ROWS
-    plan = _split_k(program, tiling, tokens, block, resident * processors)
+    block = tokens, BLOCK_THREADS // target.wave * row_tiles * MATRIX_CORE_ROWS
+    factor_bytes = 8 + 16 * QUARTERS * (terms.summed_segments > 0)
+    inputs = InputSplit(
+        Program.of("split_inputs", **layout, BY_EXPERT=int(product.experts > 0)),
+        K_TILE * 2 * terms.input_terms + factor_bytes,
+    )
+    plan = _blocks(program, product, block, BLOCK_THREADS, resident * processors)
     return replace(plan, inputs=inputs)
+
+
+def _matrix_cores_pay(product: Product, target: Target, processors: int) -> bool:
+    """Compares the multiply-adds for each weight, with the tokens that only pad a tile."""
+    tiling, tokens = product.tiling, product.tokens_per_matrix
+
+    def padded(step: int) -> int:
+        return ceil_div(tokens, step) * step
+
+    if tokens <= _VECTOR_TOKENS["matrix"]:
+        fills_chip = 2 * ceil_div(tiling.rows, MATRIX_CORE_ROWS) * tokens >= processors
+        return fills_chip and _VECTOR_COST * target.matrix_gain > MATRIX_CORE_ROWS
+    products = weight_terms(tiling.storage, target).products * padded(_matrix_block_tokens(product))
+    if tokens > _VECTOR_TOKENS["portable"]:
+        return products < padded(_FEW_TOKENS) * target.matrix_gain
+    is_tiny = tiling.rows * tiling.columns <= _TINY_WEIGHTS
+    return not is_tiny and products < _VECTOR_COST * tokens * target.matrix_gain
 
 
 @functools.lru_cache(1024)
 def linear(
     product: Product, kernels: str, target: Target, processors: int
 ) -> TokenPlan | BlockPlan:
-    tiling, tokens = product.tiling, product.tokens
-    if tokens <= _VECTOR_TOKENS[kernels]:
-        single = kernels == "matrix" and _suits_single(tiling, target)
+    if kernels == FASTEST:
+        kernels = "matrix" if _matrix_cores_pay(product, target, processors) else "portable"
+    if product.tokens_per_matrix <= _VECTOR_TOKENS[kernels]:
+        single = kernels == "matrix" and not product.experts
+        single = single and _suits_single(product.tiling, target)
         return (_single if single else _vector)(product, target, processors)
     if kernels == "matrix":
-        return _matrix(tiling, tokens, target, processors)
-    program = format_program("linear_tiled", tiling.storage)
-    return _split_k(program, tiling, tokens, (_TILED_SIDE, _TILED_SIDE), 2 * processors)
+        return _matrix(product, target, processors)
+    if product.experts or product.tokens < _TILED_SIDE:
+        return _batch(product, target, processors)
+    return _tiled(product, processors)

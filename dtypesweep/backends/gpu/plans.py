@@ -13,6 +13,9 @@ CHUNK = 32
 # With fewer states a chunk's own products are most of the work, and more would not fit a block.
 _CHUNKED_STATES = range(33, 257)
 _LANE_STATES = 4
+# Of one processor.
+_SIMDS = 4
+_CDNA_SHARED_BYTES = 64 << 10
 _FUSED_STATES = 32
 _FUSED_SEQUENCES = 16
 BLOCK_THREADS = 256
@@ -33,7 +36,7 @@ class SplitPlan(Plan):
     splits: int = 1
 
 
-def format_program(file: str, storage: Storage, **definitions: int) -> Program:
+def format_program(file: str, storage: Storage, **definitions: int | str) -> Program:
     element, scaling = storage.element.device_type, storage.scaling.device_type(storage.element)
     group = storage.group or 0
     return Program.of(file, FORMAT=element, SCALING=scaling, GROUP=group, **definitions)
@@ -53,7 +56,7 @@ def conv(taps: int, sequences: int, length: int, channels: int) -> Plan:
 def scan_kernel(states: int, shared_decay: bool, length: int, kernels: str) -> str:
     if length == 1:
         return "scan_step"
-    by_chunks = kernels == "matrix" and shared_decay and length >= CHUNK
+    by_chunks = kernels != "portable" and shared_decay and length >= CHUNK
     return "scan_chunks" if by_chunks and states in _CHUNKED_STATES else "scan"
 
 
@@ -77,29 +80,45 @@ def linear_and_scan(tiling: Tiling, states: int, sequences: int) -> Plan | None:
     return Plan(program, sequences * ceil_div(tiling.rows * QUARTERS, BLOCK_THREADS), BLOCK_THREADS)
 
 
-def scan(states: int, shared_decay: bool, groups: int, group_channels: int) -> Plan:
-    """`groups` counts those of every sequence."""
-    lanes = min(8 if states <= 128 else 16, 1 << (states - 1).bit_length())
+def scan(
+    states: int, shared_decay: bool, size: tuple[int, int], target: Target, processors: int
+) -> Plan:
+    """`size` is the groups of every sequence, and the channels of one."""
+    groups, group_channels = size
+    # A channel gets more threads if some SIMDs would otherwise have no wave.
+    fills_chip = 8 * groups * group_channels >= _SIMDS * processors * target.wave
+    lanes = min(8 if states <= 128 and fills_chip else 16, 1 << (states - 1).bit_length())
     channels = max(16, 128 // lanes)
-    # Shared memory holds a span of every thread's outputs, and of B and C.
-    span = 4 * lanes if states <= 32 else 16 if states <= 128 else 4
+    # Shared memory holds a span of every thread's outputs, of the steps, and of B and C.
+    token_bytes = 4 * lanes * channels + 8 * channels + 8 * ceil_div(states, lanes) * lanes
+    # CDNA's must hold two waves for each SIMD.
+    room = (
+        _CDNA_SHARED_BYTES * lanes * channels // (2 * _SIMDS * 64)
+        if target.wave == 64
+        else 28 << 10
+    )
+    span = min(32, 4 * lanes) if states <= 128 else 4
+    while span * token_bytes > room:
+        span //= 2
     sizes = {"STATE": states, "LANES": lanes, "CHANNELS": channels, "SPAN": span}
     program = Program.of("scan", **sizes, SHARED_DECAY=int(shared_decay))
     return Plan(program, groups * ceil_div(group_channels, channels), lanes * channels)
 
 
-def prepare_chunks(states: int) -> Program:
-    return Program.of("prepare_chunks", STATE=states)
+def prepare_chunks(states: int, target: Target) -> Program:
+    return Program.of("prepare_chunks", STATE=states, HALF_TERMS=int(target.multiplies_float16))
 
 
-def chunk_bytes(states: int) -> tuple[int, int]:
+def chunk_bytes(states: int, target: Target) -> tuple[int, int]:
     """Gives the sizes of `Chunk` and `Steps` in kernels/operators/scan/chunks.h."""
-    return CHUNK * CHUNK * (2 * ceil_div(states, CHUNK) * 3 * 2 + 4), 4 * CHUNK * 4
+    terms = 2 if target.multiplies_float16 else 3
+    squares = CHUNK * CHUNK * (2 * ceil_div(states, CHUNK) * terms * 2 + 4)
+    return squares + 3 * CHUNK * 4, 6 * CHUNK * 4
 
 
 def scan_chunks(states: int, heads: int, head_channels: int, target: Target) -> Plan:
     """`heads` counts those of every sequence."""
-    program = Program.of("scan_chunks", STATE=states)
+    program = Program.of("scan_chunks", STATE=states, HALF_TERMS=int(target.multiplies_float16))
     blocks = heads * ceil_div(head_channels, MATRIX_CORE_ROWS)
     return Plan(program, blocks, ceil_div(states, CHUNK) * target.wave)
 

@@ -25,22 +25,25 @@ def _linear(shape: LinearShape, target: Target, processors: int, kernels: str) -
     if kernels == "matrix" and not target.matrix_cores:
         return []
     tiling = Tiling(shape.storage, shape.rows, shape.columns)
-    product = Product(tiling, shape.tokens, shape.conv_taps)
+    product = Product(tiling, shape.tokens, shape.conv_taps, shape.experts)
     plan = linear_plans.linear(product, kernels, target, processors)
-    if isinstance(plan, BlockPlan) and plan.inputs:
-        return [plan.program, plan.inputs.program]
-    return [plan.program]
+    if not isinstance(plan, BlockPlan):
+        return [plan.program]
+    splitting = [plan.inputs.program] if plan.inputs else []
+    return [plan.program, *splitting, *[linear_plans.SORT_PAIRS] * (shape.experts > 0)]
 
 
-def _scan(shape: ScanShape, target: Target, kernels: str) -> list[Program]:
+def _scan(shape: ScanShape, target: Target, processors: int, kernels: str) -> list[Program]:
     states = shape.states
     kernels = (shape.kernels or kernels) if target.matrix_cores else "portable"
     kernel = plans.scan_kernel(states, shape.shared_decay, shape.length, kernels)
     if kernel == "scan_step":
         return [plans.scan_step(states, shape.shared_decay, 1).program]
     if kernel == "scan":
-        return [plans.scan(states, shape.shared_decay, 1, 1).program]
-    return [plans.prepare_chunks(states), plans.scan_chunks(states, 1, 1, target).program]
+        return [
+            plans.scan(states, shape.shared_decay, (1, shape.channels), target, processors).program
+        ]
+    return [plans.prepare_chunks(states, target), plans.scan_chunks(states, 1, 1, target).program]
 
 
 def programs_for(
@@ -58,7 +61,7 @@ def programs_for(
             case ConvShape(taps, length):
                 programs.append(plans.conv(taps, 1, length, 1).program)
             case ScanShape():
-                programs += _scan(shape, target, kernels)
+                programs += _scan(shape, target, processors, kernels)
             case LinearAndScanShape(storage, columns, states):
                 plan = plans.linear_and_scan(Tiling(storage, 1, columns), states, 1)
                 programs += [plan.program] if plan else []

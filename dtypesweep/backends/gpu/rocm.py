@@ -25,13 +25,22 @@ from dtypesweep.errors import BackendError
 
 _RUNTIME = "libamdhip64.so"
 _OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
-_MATRIX_CORES = {"gfx90a|gfx94.|gfx950": "mfma", "gfx11[05].": "wmma11", "gfx120.": "wmma12"}
+# Chips, their matrix instructions, and the gain. Gains come from counting cycles, not from timing.
+_MATRIX_CORES = (
+    ("gfx90a", "mfma", 5.1),
+    ("gfx94.|gfx950", "mfma", 10.2),
+    ("gfx11[05].", "wmma11", 2.4),
+    ("gfx120.", "wmma12", 4.8),
+)
 
 
 def amd_target(name: str) -> Target:
     chip = name.partition(":")[0]
-    cores = next((kind for chips, kind in _MATRIX_CORES.items() if re.fullmatch(chips, chip)), None)
-    return Target("rocm", chip, 32 if re.fullmatch("gfx1...", chip) else 64, cores)
+    wave = 32 if re.fullmatch("gfx1...", chip) else 64
+    for chips, cores, gain in _MATRIX_CORES:
+        if re.fullmatch(chips, chip):
+            return Target("rocm", chip, wave, cores, matrix_gain=gain)
+    return Target("rocm", chip, wave, None)
 
 
 def _loader_message(error: BaseException) -> str:

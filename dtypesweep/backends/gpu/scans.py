@@ -1,7 +1,7 @@
 """The launches that make up a scan."""
 
 from dtypesweep.backends.gpu import plans
-from dtypesweep.backends.gpu.driver import Target
+from dtypesweep.backends.gpu.driver import Device, Target
 from dtypesweep.backends.gpu.layout import (
     DeviceMatrix,
     DeviceTensor,
@@ -27,30 +27,33 @@ class ScanLaunch:
             scan.delta_limit,
         )
 
-    def unrounded(self, kernels: str, target: Target) -> None:
+    def unrounded(self, kernels: str, device: Device) -> None:
         size, shared_decay = self._size, self._decays == 1
         match plans.scan_kernel(size.states, shared_decay, size.length, kernels):
             case "scan_step":
                 plan = plans.scan_step(size.states, shared_decay, size.sequences * size.channels)
                 self._runtime.launch(plan, self._operands, size.sequences)
             case "scan_chunks":
-                self._by_chunks(target)
+                self._by_chunks(device.target)
             case _:
                 groups = size.sequences * size.groups, size.channels // size.groups
-                self._runtime.launch(plans.scan(size.states, shared_decay, *groups), self._operands)
+                plan = plans.scan(
+                    size.states, shared_decay, groups, device.target, device.processors
+                )
+                self._runtime.launch(plan, self._operands)
 
     def _by_chunks(self, target: Target) -> None:
         runtime, size, operands = self._runtime, self._size, self._operands
         count = size.sequences * ceil_div(size.length, CHUNK)
-        prepare = plans.prepare_chunks(size.states)
-        chunk_bytes, step_bytes = plans.chunk_bytes(size.states)
+        prepare = plans.prepare_chunks(size.states, target)
+        chunk_bytes, step_bytes = plans.chunk_bytes(size.states, target)
         with runtime.memory.scope():
             chunks = runtime.pointer(count * size.groups * chunk_bytes)
             steps = runtime.pointer(count * size.heads * step_bytes)
-            each_token = over(prepare, count * size.heads * CHUNK)
-            runtime.launch(each_token, operands, steps, count * size.heads, kernel="chunk_steps")
             each_chunk = Plan(prepare, count * size.groups, BLOCK_THREADS)
             runtime.launch(each_chunk, operands, chunks, kernel="split_chunks")
+            each_token, total = over(prepare, count * size.heads * CHUNK), count * size.heads
+            runtime.launch(each_token, operands, chunks, steps, total, kernel="chunk_steps")
             heads = size.sequences * size.heads, size.channels // size.heads
             runtime.launch(plans.scan_chunks(size.states, *heads, target), operands, chunks, steps)
 

@@ -173,11 +173,9 @@ def _row(dtype: DType, status: Status, message: str | None) -> BenchRow:
 def _timed(dtype: DType, run: TimedRun, timer: Timer, bandwidth: float | None) -> BenchRow:
     row = _row(dtype, run.verdict.status, run.verdict.failure)
     row.phase, row.tokens = run.phase, run.tokens
-    row.in_graph = run.in_graph
     row.kernel_error, row.bytes_moved = run.verdict.error, run.bytes_moved
-    # A wrong result has no speed, and neither has a simulator, whatever the host's clock says.
-    has_speed = row.status == "pass" and (run.in_graph or bandwidth)
-    if has_speed and (timing := timer.measure(run.recording, run.runs_recorded)):
+    # A wrong result has no speed.
+    if row.status == "pass" and (timing := timer.measure(run.recording, run.runs_recorded)):
         row.seconds, row.spread, row.repeats = timing.seconds, timing.spread, timing.repeats
         row.tokens_per_second = run.tokens / timing.seconds
         row.gb_per_second = run.bytes_moved / timing.seconds / 1e9

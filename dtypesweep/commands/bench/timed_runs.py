@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from dtypesweep.arrays import Array
-from dtypesweep.backends.base import Backend, Recording
+from dtypesweep.backends.base import Backend, Recording, Work
 from dtypesweep.backends.operators import Scan, ScanSizes, Tensor
 from dtypesweep.formats.codec import MatrixSource
 from dtypesweep.formats.storage import Storage
@@ -18,7 +18,6 @@ from dtypesweep.models.mounted import MountedWeights
 from dtypesweep.models.stored import StoredModel
 from dtypesweep.reference.operators import relative_error
 from dtypesweep.spec import seeded
-from dtypesweep.spec.blocks import Experts
 from dtypesweep.spec.tensors import layer_of
 from dtypesweep.verify.pinned_routing import PinnedRouting
 from dtypesweep.verify.sample import VerifySample
@@ -40,7 +39,6 @@ class TimedRun:
     bytes_moved: int
     flops: int | None = None
     runs_recorded: int = 1
-    in_graph: bool = True
 
 
 def _normal(seed: int, stream: str, rows: int, columns: int) -> Array:
@@ -123,8 +121,7 @@ class _Stream:
 def _cost(model: StoredModel, tokens: int) -> tuple[int, int]:
     """Gives the bytes that are read and the FLOPs of the matrices, if experts are chosen evenly."""
     master, architecture = model.master, model.master.architecture
-    blocks = ((index, branch.block) for index, branch in architecture.branches())
-    used = {i: b.routing.chosen / b.count for i, b in blocks if isinstance(b, Experts)}
+    used = {i: block.routing.chosen / block.count for i, block in architecture.experts.items()}
     size = flops = 0.0
     # An embedding that is not also the head is only looked up.
     for name in master.tensors.keys() - ({architecture.embedding} - {master.head}):
@@ -140,7 +137,6 @@ def model_runs(backend: Backend, model: StoredModel, tokens: Array) -> list[Time
     (sequences, length), architecture = tokens.shape, model.master.architecture
     weights, vocabulary = MountedWeights(backend, model).mount_all(), architecture.vocabulary
     stream = _Stream(LanguageModel(weights), sequences, length)
-    in_graph = not architecture.blocks(Experts)
     ids, logits = backend.upload(tokens.reshape(-1, 1)), backend.empty(tokens.size, vocabulary)
     step_ids, step_logits = backend.upload(tokens[:, :1]), backend.empty(sequences, vocabulary)
 
@@ -148,38 +144,41 @@ def model_runs(backend: Backend, model: StoredModel, tokens: Array) -> list[Time
     sample = VerifySample(weights, Schedule((one_pass,), False), "sample")
     _Stream(LanguageModel(weights, sample), sequences, length).feed(ids, logits, fresh=True)
     feed_all = partial(stream.feed, ids, logits, fresh=True)
-    prefill = sample.verifier.record(feed_all, logits, in_graph=in_graph)
-    decode = backend.record(lambda: stream.feed(step_ids, step_logits, fresh=False), in_graph)
+    prefill = sample.verifier.record(feed_all, logits)
+    decode = backend.record(lambda: stream.feed(step_ids, step_logits, fresh=False))
 
-    # The last tokens again, a step at a time, from the state that the others leave.
-    pinned, checked, step = PinnedRouting(backend, sequences), stream, decode.replay
-    if not in_graph:
-        checked = _Stream(LanguageModel(weights, pinned), sequences, length)
-        checked.feed(ids, logits, fresh=True)
-        step = partial(checked.feed, step_ids, step_logits, fresh=False)
-    known = max(1, length - _DECODED_TOKENS)
-    with backend.scope():
-        prefix, pinned.times = backend.upload(tokens[:, :known].reshape(-1, 1)), slice(0, known)
-        checked.feed(prefix, backend.empty(sequences * known, vocabulary), fresh=True)
-    error = 0.0
-    for time in range(known, length):
+    def decoding_error(fed: _Stream, step: Work, pinned: PinnedRouting) -> float:
+        """Feeds the last tokens again, a step at a time, from the state that the others leave."""
+        known, error = max(1, length - _DECODED_TOKENS), 0.0
         with backend.scope():
-            backend.copy(backend.upload(tokens[:, time : time + 1]), step_ids)
-        pinned.times = slice(time, time + 1)
-        step()
-        rows = (logits[row : row + 1, :] for row in range(time, tokens.size, length))
-        expected = np.vstack([backend.read(row) for row in rows])
-        error = max(error, relative_error(backend.read(step_logits), expected))
+            prefix, pinned.times = backend.upload(tokens[:, :known].reshape(-1, 1)), slice(0, known)
+            fed.feed(prefix, backend.empty(sequences * known, vocabulary), fresh=True)
+        for time in range(known, length):
+            with backend.scope():
+                backend.copy(backend.upload(tokens[:, time : time + 1]), step_ids)
+            pinned.times = slice(time, time + 1)
+            step()
+            rows = (logits[row : row + 1, :] for row in range(time, tokens.size, length))
+            expected = np.vstack([backend.read(row) for row in rows])
+            error = max(error, relative_error(backend.read(step_logits), expected))
+        return error
+
+    pinned = PinnedRouting(backend, sequences)
+    error = decoding_error(stream, decode.replay, pinned)
+    if error > DECODE_TOLERANCE and architecture.experts:
+        # A near-tie may have gone the other way. If so, the graph must give what its launches do,
+        # and they must match prefill once they settle such ties as it did.
+        replayed = backend.read(step_logits)
+        decoding_error(stream, partial(stream.feed, step_ids, step_logits, fresh=False), pinned)
+        error = relative_error(replayed, backend.read(step_logits))
+        settled = _Stream(LanguageModel(weights, pinned), sequences, length)
+        pinned.times = slice(None)
+        settled.feed(ids, logits, fresh=True)
+        step = partial(settled.feed, step_ids, step_logits, fresh=False)
+        error = max(error, decoding_error(settled, step, pinned))
     differs = f"decode differs from prefill by {error:.3g}" if error > DECODE_TOLERANCE else None
     decoded = replace(sample.verdict, error=error, failure=sample.verdict.failure or differs)
     return [
-        TimedRun(
-            "prefill",
-            tokens.size,
-            prefill,
-            sample.verdict,
-            *_cost(model, tokens.size),
-            in_graph=in_graph,
-        ),
-        TimedRun("decode", sequences, decode, decoded, *_cost(model, sequences), in_graph=in_graph),
+        TimedRun("prefill", tokens.size, prefill, sample.verdict, *_cost(model, tokens.size)),
+        TimedRun("decode", sequences, decode, decoded, *_cost(model, sequences)),
     ]

@@ -1,29 +1,56 @@
-"""A mixture of experts. Each is mounted in turn, and runs only the tokens that chose it."""
+"""A mixture of experts: all at once if they are mounted together, and else one at a time."""
+
+from dataclasses import dataclass
 
 import numpy as np
 
-from dtypesweep.backends.operators import Tensor
+from dtypesweep.backends.operators import Choices, Tensor
 from dtypesweep.models.blocks import mlp
 from dtypesweep.models.blocks.parts import BlockRun
 from dtypesweep.spec.blocks import Experts
 
 
-def forward(run: BlockRun, block: Experts, x: Tensor, residual: Tensor | None) -> Tensor:
-    ops, router = run.ops, run.tensor(f"{block.router}.weight")
-    shares = ops.empty(x.shape[0], block.count)
-    ops.route(x, router, run.optional(block.correction), block.routing, shares)
-    inputs = run.project(x, "fc1_latent_proj") if block.latent else x
-    if block.latent or residual is None:
-        ops.zero(total := ops.empty(*inputs.shape))
-    else:
-        total = residual
-    chosen, matrices = ops.read(shares) != 0, block.expert.tensors(inputs.shape[1])
+@dataclass(frozen=True, kw_only=True)
+class _EveryExpert(BlockRun):
+    """Its projections give a row for each pair of a token and an expert."""
+
+    experts: Tensor
+
+    def project(self, x: Tensor, name: str, residual: Tensor | None = None) -> Tensor:
+        stacks = self.weights.stacks[f"{self.prefix}.{name}.weight"]
+        outputs = self.architecture.tensors[stacks[0][0]].shape[0]
+        out = self.ops.empty(self.experts.shape[0], outputs)
+        for example, stack in stacks:
+            inputs = self.weights.rounded_inputs(self.ops, x, example)
+            self.ops.linear_by_expert(inputs, stack, self.experts, out)
+        return out
+
+
+def _add_in_turn(run: BlockRun, block: Experts, x: Tensor, shares: Tensor, total: Tensor) -> None:
+    ops = run.ops
+    chosen, matrices = ops.read(shares) != 0, block.expert.tensors(x.shape[1])
     for index in np.flatnonzero(chosen.any(0)).tolist():
         expert = run.within(f"experts.{index}")
         names = [f"{expert.prefix}.{name}" for name in matrices]
         with run.weights.holding(names), ops.scope(varying=True):
             ids = ops.upload(np.flatnonzero(chosen[:, index]).astype(np.int32)[:, None])
-            ops.take_rows(inputs, ids, rows := ops.empty(ids.shape[0], inputs.shape[1]))
+            ops.take_rows(x, ids, rows := ops.empty(ids.shape[0], x.shape[1]))
             y = mlp.forward(expert, block.expert, rows, None)
             ops.add_rows(y, ids, shares[:, index : index + 1], total)
+
+
+def forward(run: BlockRun, block: Experts, x: Tensor, residual: Tensor | None) -> Tensor:
+    ops, router, tokens = run.ops, run.tensor(f"{block.router}.weight"), x.shape[0]
+    choices = Choices(ops.empty(tokens, block.count), ops.empty(tokens * block.routing.chosen, 1))
+    ops.route(x, router, run.optional(block.correction), block.routing, choices)
+    inputs = run.project(x, "fc1_latent_proj") if block.latent else x
+    if block.latent or residual is None:
+        ops.zero(total := ops.empty(*inputs.shape))
+    else:
+        total = residual
+    if run.weights.stacks and ops.takes_stacks:
+        every = _EveryExpert(ops, run.weights, f"{run.prefix}.experts.*", experts=choices.experts)
+        ops.add_experts(mlp.forward(every, block.expert, inputs, None), choices, total)
+    else:
+        _add_in_turn(run, block, inputs, choices.shares, total)
     return run.project(total, "fc2_latent_proj", residual) if block.latent else total

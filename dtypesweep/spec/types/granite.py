@@ -72,4 +72,22 @@ def _granite_350m() -> Architecture:
     return replace(model, embedding_factor=12.0, logit_factor=1 / 3)
 
 
-PRESETS = {"granite-4.0-h-350m": _granite_350m()}
+def _granite_tiny() -> Architecture:
+    experts = replace(
+        _EXPERTS, expert=replace(_MLP, hidden=512), routing=Routing(chosen=6), count=64
+    )
+    scan, attention, *mlps = (
+        Branch(name, block, output_factor=0.22)
+        for name, block in (
+            ("mamba", Mamba2(inner=3072, states=128, heads=48)),
+            ("self_attn", Attention(heads=12, kv_heads=4, head_width=128, scale=1 / 128)),
+            ("block_sparse_moe", experts),
+            ("shared_mlp", replace(_MLP, hidden=1024)),
+        )
+    )
+    layers = ([[attention if i % 10 == 5 else scan], mlps] for i in range(40))
+    model = TYPE.model(layers, width=1536, vocabulary=100352)
+    return replace(model, embedding_factor=12.0, logit_factor=1 / 6)
+
+
+PRESETS = {"granite-4.0-h-350m": _granite_350m(), "granite-4.0-h-tiny": _granite_tiny()}

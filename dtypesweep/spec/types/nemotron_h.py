@@ -48,11 +48,37 @@ TYPE = ModelType(
     },
 )
 
-_BLOCKS_4B: dict[str, Block] = {
-    "M": Mamba2(inner=7680, states=128, heads=96, groups=8),
-    "*": Attention(heads=40, kv_heads=8, head_width=128, scale=128**-0.5),
-    "-": replace(_MLP, hidden=12544),
+
+def _preset(pattern: str, width: int, kinds: dict[str, list[Block]]) -> Architecture:
+    """A letter of `pattern` is a layer. A kind's second block is its shared expert."""
+    names = "mixer", "mixer.shared_experts"
+    layers = [[[*map(Branch, names, kinds[letter])]] for letter in pattern]
+    return TYPE.model(layers, width=width, vocabulary=131072, tied=False)
+
+
+_ROUTING_30B = Routing(scoring="sigmoid", chosen=6, factor=2.5)
+PRESETS = {
+    "nemotron-3-nano-4b": _preset(
+        "M-M-M-MM-M-M*-M-M*-M-M-M*-M-M-MM*-MMM-M-M-",
+        3136,
+        {
+            "M": [Mamba2(inner=7680, states=128, heads=96, groups=8)],
+            "*": [Attention(heads=40, kv_heads=8, head_width=128, scale=128**-0.5)],
+            "-": [replace(_MLP, hidden=12544)],
+        },
+    ),
+    "nemotron-3-nano-30b": _preset(
+        "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+        2688,
+        {
+            "M": [Mamba2(inner=4096, states=128, heads=64, groups=8)],
+            "*": [Attention(heads=32, kv_heads=2, head_width=128, scale=128**-0.5)],
+            "E": [
+                replace(
+                    _EXPERTS, expert=replace(_MLP, hidden=1856), routing=_ROUTING_30B, count=128
+                ),
+                replace(_MLP, hidden=3712),
+            ],
+        },
+    ),
 }
-_PATTERN_4B = "M-M-M-MM-M-M*-M-M*-M-M-M*-M-M-MM*-MMM-M-M-"
-_LAYERS_4B = [[[Branch("mixer", _BLOCKS_4B[letter])]] for letter in _PATTERN_4B]
-PRESETS = {"nemotron-3-nano-4b": TYPE.model(_LAYERS_4B, width=3136, vocabulary=131072, tied=False)}

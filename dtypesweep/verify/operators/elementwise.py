@@ -24,7 +24,7 @@ def verify_activate(
     yield Output("out", sample.tokens(out), expected)
 
 
-def _added(actual: Array, before: Array, addition: Array) -> Output:
+def added(actual: Array, before: Array, addition: Array) -> Output:
     """Judges the addition alone, less the sum's one rounding, so that a large sum hides nothing."""
     gap = actual - (before + addition)
     excess = gap - np.clip(gap, -(rounding := np.abs(actual) * 2.0**-24), rounding)
@@ -37,12 +37,11 @@ def verify_scale_add(
     scaled = factor * reference.wide(sample.tokens(x))
     before = np.zeros(scaled.shape) + (0 if residual is None else sample.tokens(residual))
     sample.backend.scale_add(x, factor, residual, out)
-    yield _added(sample.tokens(out), before, scaled)
+    yield added(sample.tokens(out), before, scaled)
 
 
 def _named_rows(sample: Sampler, tensor: Tensor, ids: Tensor) -> Array:
-    rows = sample.tokens(ids).view(np.uint32)[:, 0].tolist()
-    return np.array([sample.read(tensor, slice(row, row + 1))[0] for row in rows])
+    return sample.rows(tensor, sample.tokens(ids).view(np.uint32)[:, 0])
 
 
 def verify_take_rows(sample: Sampler, x: Tensor, ids: Tensor, out: Tensor) -> Iterator[Output]:
@@ -57,7 +56,7 @@ def verify_add_rows(
     before = _named_rows(sample, out, ids)
     addition = reference.wide(sample.tokens(x)) * _named_rows(sample, shares, ids)
     sample.backend.add_rows(x, ids, shares, out)
-    yield _added(_named_rows(sample, out, ids), before, addition)
+    yield added(_named_rows(sample, out, ids), before, addition)
 
 
 def _make_pair(case: Case, random: Generator) -> Arrays:

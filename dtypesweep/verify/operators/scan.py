@@ -1,5 +1,6 @@
 """The selective scan."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -129,7 +130,8 @@ def _run(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output]:
 
 def _shapes(case: Case) -> list[Shape]:
     states, mamba2, length = case.take("states mamba2 length")
-    return [ScanShape(states, bool(mamba2) or states == 1, length, case.kernels)]
+    channels = math.prod(case.take("sequences channels"))
+    return [ScanShape(states, bool(mamba2) or states == 1, length, case.kernels, channels)]
 
 
 SIZES = "sequences length channels heads groups states mamba2"
@@ -141,6 +143,9 @@ _CASES = cases_of(
     *((2, 9, width, width, 1, n, False) for width, n in ((31, 1), (63, 5), (65, 200))),
     *((3, 1, width, width, 1, n, False) for width, n in ((31, 1), (63, 5), (65, 200))),
     (3, 33, 72, 6, 3, 16, True),
+    # Enough channels to fill the largest chip, where each then has fewer threads.
+    (2, 35, 5000, 5000, 1, 16, False),
+    (2, 17, 5000, 2, 1, 128, True),
     (1, 9, 65, 65, 1, 16, False, True),
     (1, 2, PAST_A_GRID_SIDE, PAST_A_GRID_SIDE, 1, 1, False),
     (PAST_A_GRID_SIDE, 1, 1, 1, 1, 1, False),
@@ -161,7 +166,8 @@ _CASES += [
 ]
 # (states, shared decay) of the smoke block, Mamba and Mamba-2.
 _KINDS = (1, True), (16, False), (128, True)
-_RUNS = (1, None), (2, None), (2048, "matrix")
+# (length, kernels, channels)
+_RUNS = (1, None, 1), (2, None, 1), (2, None, 1 << 16), (2048, "matrix", 1)
 OPERATOR = Operator(
     name="scan",
     verifiers={"scan": ("scan", verify)},

@@ -23,11 +23,14 @@ struct Epilogue {
     if (bias) add(bias, 0);
     UNROLL for (int i = 0; i < COUNT; ++i) sums[i] = rectified(sums[i]);
     if (residual) add(residual, last.token);
-    // Places lie at fixed distances from the first, so only its address is costly to work out.
-    const Place first = place_of(0);
+    // All places are known before any store, since an expert's are loaded. Others lie at fixed
+    // distances from the first, so that only its address is costly to work out.
+    Place places[COUNT];
+    UNROLL for (int i = 0; i < COUNT; ++i) places[i] = place_of(i);
+    const Place first = places[0];
     const View from_first = {out.address(first.token, first.row), out.stride};
     UNROLL for (int i = 0; i < COUNT; ++i) {
-      const Place place = place_of(i);
+      const Place place = places[i];
       float* target = from_first.address(place.token - first.token, place.row - first.row);
       if (place.token <= last.token && place.row <= last.row) *target = sums[i];
     }

@@ -6,6 +6,7 @@
 #include "common/terms.h"
 #include "formats/packed.h"
 #include "operators/linear/epilogue.h"
+#include "operators/linear/experts.h"
 #include "operators/linear/split_k.h"
 #include "operators/linear/split_layout.h"
 #include "operators/linear/weight_terms.h"
@@ -55,15 +56,40 @@ DEVICE void multiply_slice(Terms weights, const FragmentPair* slice, bool from_z
   await_batches<BATCHES_IN_FLIGHT>();
 }
 
-DEVICE void add_k_tile(const WaveSums& partial, const Fetched& weights, const TokenFactors& tokens,
-                       float sign, WaveSums& sums) {
+#if SUMMED_SEGMENTS
+// Adds each segment's remainder times the sum of its inputs, both in two terms.
+DEVICE void multiply_remainders(const WaveWeights& weights, const TokenFactors& tokens,
+                                WaveSums& sums) {
+  FragmentPair remainders[ROW_TILES][WEIGHT_FRAGMENTS];
+  UNROLL for (int i = 0; i < ROW_TILES * WEIGHT_FRAGMENTS; ++i) {
+    const int tile = i / WEIGHT_FRAGMENTS, fragment = i % WEIGHT_FRAGMENTS;
+    const ScaledRun& row = weights.at[tile][fragment];
+    UNROLL for (int segment = 0; segment < SUMMED_SEGMENTS; ++segment) {
+      float first = row.affines[segment].remainder() * row.per_unit * SUM_DIVISOR, second = first;
+      UNROLL for (int word = 2 * segment; word < 2 * segment + 2; ++word) {
+        settle(remainders[tile][fragment].at[word] = take_term(first, second));
+      }
+    }
+  }
+  begin_batch();
+  UNROLL for (int t = 0; t < TOKEN_TILES; ++t) {
+    const Inputs inputs = load_inputs(tokens.segment_sums, t * TILE_SLOTS);
+    UNROLL for (int i = 0; i < SUMMED_SEGMENTS * ROW_TILES; ++i) {
+      multiply(remainders[i % ROW_TILES], inputs, i / ROW_TILES, sums.at[i % ROW_TILES][t], false);
+    }
+  }
+  end_batch();
+}
+#endif
+
+DEVICE void add_k_tile(const WaveSums& partial, const WaveWeights& weights,
+                       const TokenFactors& tokens, float sign, WaveSums& sums) {
   UNROLL for (int t = 0; t < TOKEN_TILES; ++t) {
     UNROLL for (int i = 0; i < TILE_SUMS; ++i) {
       const int token = t * TILE_TOKENS + sum_token(threadIdx.x % WAVE, i);
       UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
-        const Affine affine = weights.of_sum(tile, i, 0);
         float &sum = sums.at[tile][t][i], part = partial.at[tile][t][i];
-        if (SCALE_SUMS) part = affine.scaled_sum(part, tokens.input_sum[token]);
+        part = weights.scaled_sum(tile, i, 0, part, tokens.input_sum[token]);
         sum = fmaf(part, HALF_TERMS ? tokens.down[token] : sign, sum);
       }
     }
@@ -71,7 +97,7 @@ DEVICE void add_k_tile(const WaveSums& partial, const Fetched& weights, const To
 }
 
 KERNEL(THREADS, RESIDENT_BLOCKS)
-linear_matrix(Packed matrix, const SplitKTile* inputs, Epilogue finish, int tokens,
+linear_matrix(Packed matrix, const SplitKTile* inputs, Epilogue finish, Experts experts, int tokens,
               int k_tiles_per_split) {
   const BlockWork work = work_of_block(matrix, tokens, k_tiles_per_split, BLOCK_TOKENS, BLOCK_ROWS);
   const int lane = threadIdx.x % WAVE, first_row = work.first_row + threadIdx.x / WAVE * WAVE_ROWS;
@@ -79,8 +105,14 @@ linear_matrix(Packed matrix, const SplitKTile* inputs, Epilogue finish, int toke
   inputs += (i64)(work.first_token / BLOCK_TOKENS) * matrix.k_tiles + work.first_k_tile;
 
   admit_next_kernel();
+  if (BY_EXPERT) {
+    await_previous_kernel();
+    const int expert = experts.block_experts[work.first_token / BLOCK_TOKENS];
+    if (!experts.select(expert, matrix, finish.bias)) return;
+  }
   const WaveRows rows(matrix, first_row);
-  Fetched next, weights;
+  Fetched next;
+  WaveWeights weights;
   if (FETCH_AHEAD) rows.fetch(work.first_k_tile * RUNS_PER_K_TILE, next);
   InputStream stream(inputs, k_tiles);
   Format::prepare();
@@ -96,16 +128,19 @@ linear_matrix(Packed matrix, const SplitKTile* inputs, Epilogue finish, int toke
       if (slice % SLICES_PER_RUN == 0) {
         const int index = k_tile * RUNS_PER_K_TILE + slice / SLICES_PER_RUN;
         if (!FETCH_AHEAD) rows.fetch(index, next);
-        weights = next;
+        weights.take(next);
         if (FETCH_AHEAD)
           rows.fetch(smaller(index + 1, work.end_k_tile * RUNS_PER_K_TILE - 1), next);
       }
-      const Terms terms = decode_slice(weights, slice % SLICES_PER_RUN * SLICE);
+      const Terms terms = weights.slice(slice % SLICES_PER_RUN * SLICE);
       // With offsets, registers are so tight that this hint makes the compiler spill.
-      const bool from_zero = slice == 0 && !Format::OFFSET;
+      const bool from_zero = slice == 0 && !(Format::OFFSET && WEIGHT_FORM == LEVELS);
       multiply_slice(terms, stream.open_slice(step, slice), from_zero, partial);
       stream.close_slice(slice);
     }
+#if SUMMED_SEGMENTS
+    multiply_remainders(weights, stream.factors(step), partial);
+#endif
     await_batches<0>();
     partial.settle_all();
     add_k_tile(partial, weights, stream.factors(step), sign_of_k_tile(k_tile), sums);
@@ -115,10 +150,11 @@ linear_matrix(Packed matrix, const SplitKTile* inputs, Epilogue finish, int toke
   UNROLL for (int t = 0; t < TOKEN_TILES; ++t) {
     UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
       auto place_of = [&](int i) -> Place {
-        return {work.first_token + t * TILE_TOKENS + sum_token(lane, i),
+        return {experts.output_row(work.first_token + t * TILE_TOKENS + sum_token(lane, i)),
                 first_row + tile * MATRIX_CORE_ROWS + sum_row(lane, i)};
       };
-      finish.below(work.token_shift)(sums.at[tile][t], place_of, {tokens - 1, matrix.rows - 1});
+      const Place last = {experts.output_rows(tokens) - 1, matrix.rows - 1};
+      finish.below(work.token_shift)(sums.at[tile][t], place_of, last);
     }
   }
 }

@@ -3,12 +3,13 @@
 // K-tiles, with DEPTH of them being fetched at any time.
 //
 // The columns meant for tokens hold one quarter each instead, and zeros for the other quarters:
-// column 2 q + t has term t of quarter q. So every quarter gets its own sums, and can have its own
-// scale.
+// the two terms of quarter q start the q-th quarter of the columns. So every quarter gets its own
+// sums, in the lane that has its scale.
 
+#define BY_EXPERT 0
 #define HALF_TERMS 1
+#define WEIGHT_FORM LEVELS
 constexpr int ROW_TILES = 1, WEIGHT_TERMS = 1;
-constexpr bool SCALE_SUMS = true;
 
 #include "common/portable.h"
 #include "common/activations.h"
@@ -16,12 +17,14 @@ constexpr bool SCALE_SUMS = true;
 #include "common/terms.h"
 #include "formats/packed.h"
 #include "operators/linear/epilogue.h"
+#include "operators/linear/experts.h"
 #include "operators/linear/row_finish.h"
 #include "operators/linear/weight_terms.h"
 
 constexpr int DEPTH = SPARE_REGISTERS >= 32 ? 3 : 1;
 constexpr int MOST_TILES = 8;
 constexpr int COLUMNS = QUARTERS * INPUT_TERMS;
+constexpr int QUARTER_COLUMNS = TILE_TOKENS / QUARTERS;
 constexpr int QUARTER_SLICES = QUARTER / SLICE;
 // Of one K-tile, a lane splits the two inputs of this many words.
 constexpr int LANE_WORDS = K_TILE / 2 / WAVE;
@@ -31,7 +34,7 @@ constexpr int BATCH = 2;
 struct StagedKTile {
   // The column after the last is zeros.
   FragmentPair terms[QUARTER_SLICES][COLUMNS + 1];
-  // InputScale's.
+  // TermScale's.
   float down;
   // An offset multiplies the sum of a segment's inputs. Each of its two columns takes half.
   float half_sums[QUARTERS * SEGMENTS];
@@ -54,7 +57,7 @@ struct LaneInputs {
     UNROLL for (int i = 0; i < 2 * LANE_WORDS; ++i) {
       largest = fmaxf(largest, fabsf(values[i / 2][i % 2]));
     }
-    const InputScale scale(k_tile, largest_in_wave(largest));
+    const TermScale scale(largest_in_wave(largest), sign_of_k_tile(k_tile));
     UNROLL for (int i = 0; i < LANE_WORDS; ++i) {
       const u32 word = i * WAVE + lane, slice = word / 4;
       float first = values[i][0] * scale.up, second = values[i][1] * scale.up;
@@ -76,26 +79,30 @@ DEVICE Inputs inputs_of_slice(const StagedKTile& staged, int slice) {
   const int lane = threadIdx.x % WAVE, column = input_token(lane);
   FragmentPair fragments[INPUT_FRAGMENTS];
   UNROLL for (int i = 0; i < INPUT_FRAGMENTS; ++i) {
-    const bool own_quarter = column / INPUT_TERMS == weight_quarter(lane, i);
-    fragments[i] = staged.terms[slice][own_quarter ? column : COLUMNS];
+    const int quarter = column / QUARTER_COLUMNS, term = column % QUARTER_COLUMNS;
+    const bool has_term = quarter == weight_quarter(lane, i) && term < INPUT_TERMS;
+    fragments[i] = staged.terms[slice][has_term ? quarter * INPUT_TERMS + term : COLUMNS];
   }
   return arrange_inputs(fragments);
 }
 
-DEVICE void add_k_tile(const Fetched& weights, const StagedKTile& staged, float* sums) {
+DEVICE void add_k_tile(const Fetched& fetched, const StagedKTile& staged, float* sums) {
+  WaveWeights weights;
+  weights.take(fetched);
   UNROLL for (int segment = 0; segment < SEGMENTS; ++segment) {
     float partial[TILE_SUMS] = {};
     UNROLL for (int first = segment * SEGMENT; first < (segment + 1) * SEGMENT; first += SLICE) {
-      const Terms terms = decode_slice(weights, first);
+      const Terms terms = weights.slice(first);
       const Inputs inputs = inputs_of_slice(staged, first / SLICE);
       UNROLL for (int half = 0; half < 2; ++half) {
         multiply(terms.at[0][0], inputs, half, partial);
       }
     }
     UNROLL for (int i = 0; i < TILE_SUMS; ++i) {
-      const u32 column = sum_token(threadIdx.x % WAVE, i) % COLUMNS;
-      const float input_sum = staged.half_sums[column / INPUT_TERMS * SEGMENTS + segment];
-      const float part = weights.of_sum(0, i, segment).scaled_sum(partial[i], input_sum);
+      if (sum_token(0, i) % QUARTER_COLUMNS >= INPUT_TERMS) continue;
+      const int quarter = weight_quarter(threadIdx.x % WAVE, sum_fragment(i));
+      const float input_sum = staged.half_sums[quarter * SEGMENTS + segment];
+      const float part = weights.scaled_sum(0, i, segment, partial[i], input_sum);
       sums[i] = fmaf(part, staged.down, sums[i]);
     }
   }
@@ -103,7 +110,8 @@ DEVICE void add_k_tile(const Fetched& weights, const StagedKTile& staged, float*
 
 // `splits` waves share each 16 of the block's rows.
 KERNEL(MOST_WAVES* WAVE, 1)
-linear_single(Packed matrix, View x, Epilogue epilogue, ConvOperands conv, int tokens, int splits) {
+linear_single(Packed matrix, View x, Epilogue epilogue, ConvOperands conv, Experts, int tokens,
+              int splits) {
   __shared__ StagedKTile staged[MOST_K_TILES];
   __shared__ float wave_sums[MOST_WAVES][WAVE_ROWS];
   __shared__ RowOperands row_operands[MOST_TILES * WAVE_ROWS];

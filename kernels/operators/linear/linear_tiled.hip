@@ -8,9 +8,12 @@
 //
 // The next step's loads are in flight while a step is summed.
 
+#define BY_EXPERT 0
+
 #include "common/portable.h"
 #include "formats/packed.h"
 #include "operators/linear/epilogue.h"
+#include "operators/linear/experts.h"
 #include "operators/linear/split_k.h"
 
 constexpr int THREADS = 256;
@@ -85,7 +88,7 @@ struct Fetched {
 };
 
 KERNEL(THREADS, 2)
-linear_tiled(Packed matrix, View x, Epilogue finish, int tokens, int k_tiles_per_split) {
+linear_tiled(Packed matrix, View x, Epilogue finish, Experts, int tokens, int k_tiles_per_split) {
   __shared__ Slab weights, inputs;
   Format::prepare();
   begin_kernel();

@@ -5,6 +5,7 @@
 #include "common/activations.h"
 #include "formats/packed.h"
 #include "operators/linear/epilogue.h"
+#include "operators/linear/experts.h"
 #include "operators/linear/row_finish.h"
 
 constexpr int BLOCK_ROWS = ROW_TILES * TILE_ROWS;
@@ -19,21 +20,26 @@ struct alignas(16) Four {
 
 struct Fetched {
   Run runs[ROW_TILES];
-  Affine affines[ROW_TILES][SEGMENTS];
+  Scaling::Stored scales[ROW_TILES][SEGMENTS];
 };
 
 DEVICE void accumulate(const Fetched& weights, int run, const float* inputs, float* sums) {
   constexpr int SPAN = RUN < SEGMENT ? RUN : SEGMENT;
   UNROLL for (int first = 0; first < RUN; first += SPAN) {
     const int segment = (run * RUN + first) / SEGMENT;
+    Affine affines[ROW_TILES];
+    UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
+      affines[tile] = Scaling::decode(weights.scales[tile][segment]);
+    }
     float partial[ROW_TILES] = {}, input_sum = 0.0f;
     UNROLL for (int i = first; i < first + SPAN; i += 4) {
+      if (i % 8 == 0) stop_hoisting();
       const Four four = *(const Four*)(inputs + run * RUN + i);
       UNROLL for (int j = 0; j < 4; ++j) {
         input_sum += four.at[j];
         UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
           const Run& codes = weights.runs[tile];
-          const Affine affine = weights.affines[tile][segment];
+          const Affine affine = affines[tile];
           const float weight =
               SCALE_SUMS ? codes.centred(i + j, affine.zero()) : affine(codes.level(i + j));
           partial[tile] = fmaf(weight, four.at[j], partial[tile]);
@@ -41,16 +47,15 @@ DEVICE void accumulate(const Fetched& weights, int run, const float* inputs, flo
       }
     }
     UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
-      const Affine affine = weights.affines[tile][segment];
-      sums[tile] = SCALE_SUMS ? affine.add_scaled(sums[tile], partial[tile], input_sum)
+      sums[tile] = SCALE_SUMS ? affines[tile].add_scaled(sums[tile], partial[tile], input_sum)
                               : sums[tile] + partial[tile];
     }
   }
 }
 
 KERNEL(MOST_WARPS* WARP, 1)
-linear_vector(Packed matrix, View x, Epilogue epilogue, ConvOperands conv, int tokens,
-              int fits_cache) {
+linear_vector(Packed matrix, View x, Epilogue epilogue, ConvOperands conv, Experts experts,
+              int tokens, int fits_cache) {
   alignas(16) __shared__ float staged[MOST_WARPS][QUARTERS * QUARTER_STRIDE];
   __shared__ float warp_sums[MOST_WARPS][BLOCK_ROWS];
   __shared__ RowOperands row_operands[BLOCK_ROWS];
@@ -58,6 +63,11 @@ linear_vector(Packed matrix, View x, Epilogue epilogue, ConvOperands conv, int t
   const int warps = blockDim.x / WARP;
   const int token = blockIdx.x % tokens, first_row = blockIdx.x / tokens * BLOCK_ROWS;
 
+  admit_next_kernel();
+  if (BY_EXPERT) {
+    await_previous_kernel();
+    if (!experts.select(experts.of_pair(token), matrix, epilogue.bias)) return;
+  }
   RowCursor rows[ROW_TILES];
   UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
     rows[tile] = matrix.cursor(first_row + tile * TILE_ROWS + lane / QUARTERS, quarter);
@@ -68,21 +78,20 @@ linear_vector(Packed matrix, View x, Epilogue epilogue, ConvOperands conv, int t
       next.runs[tile] = rows[tile].run(k_tile * RUNS_PER_K_TILE + run);
       UNROLL for (int s = 0; s < SEGMENTS && run == 0; ++s) {
         const int column = k_tile * K_TILE + quarter * QUARTER + s * SEGMENT;
-        next.affines[tile][s] = rows[tile].affine(column);
+        next.scales[tile][s] = rows[tile].stored_scales(column);
       }
     }
   };
   float next_inputs[QUARTERS];
-  const float* inputs = opaque(x.address(token, lane));
+  const float* inputs = opaque(x.address(BY_EXPERT ? token / experts.input_pairs : token, 0));
+  // A column outside is read from the edge, so that no branch parts the loads.
   auto fetch_inputs = [&](u32 k_tile) {
-    const float* start = inputs + k_tile * K_TILE;
-    const int left = matrix.columns - k_tile * K_TILE - lane;
     UNROLL for (int q = 0; q < QUARTERS; ++q) {
-      next_inputs[q] = q * QUARTER < left ? start[q * QUARTER] : 0.0f;
+      next_inputs[q] =
+          inputs[smaller<u32>(k_tile * K_TILE + q * QUARTER + lane, matrix.columns - 1)];
     }
   };
 
-  admit_next_kernel();
   if (warp < matrix.k_tiles) fetch_weights(warp, 0);
   if (fits_cache && threadIdx.x < ROW_TILES && first_row + threadIdx.x * TILE_ROWS < matrix.rows) {
     prefetch(matrix.tile(first_row / TILE_ROWS + threadIdx.x), matrix.k_tiles * BITS * WARP * 4);
@@ -98,19 +107,23 @@ linear_vector(Packed matrix, View x, Epilogue epilogue, ConvOperands conv, int t
   float sums[ROW_TILES] = {};
   for (int k_tile = warp; k_tile < matrix.k_tiles; k_tile += warps) {
     sync_warp();
+    const int left = matrix.columns - k_tile * K_TILE - lane;
     UNROLL for (int q = 0; q < QUARTERS; ++q) {
-      staged[warp][q * QUARTER_STRIDE + lane] = next_inputs[q];
+      staged[warp][q * QUARTER_STRIDE + lane] = q * QUARTER < left ? next_inputs[q] : 0.0f;
     }
     sync_warp();
+    const int following = index_to_fetch(k_tile + warps, matrix.k_tiles);
     UNROLL for (int run = 0; run < RUNS_PER_K_TILE; ++run) {
       const Fetched weights = next;
       if (run + 1 < RUNS_PER_K_TILE) {
         fetch_weights(k_tile, run + 1);
-      } else if (k_tile + warps < matrix.k_tiles) {
-        fetch_weights(k_tile + warps, 0);
-        fetch_inputs(k_tile + warps);
+      } else if (following < matrix.k_tiles) {
+        fetch_weights(following, 0);
+        fetch_inputs(following);
       }
+      fix_order();
       accumulate(weights, run, &staged[warp][quarter * QUARTER_STRIDE], sums);
+      fix_order();
     }
   }
 

@@ -1,9 +1,8 @@
 // The part of scan_chunks that needs no state, and so is done for all chunks at once.
 
-#define HALF_TERMS 0
-
 #include "common/portable.h"
 #include "common/activations.h"
+#include "common/reduce.h"
 #include "common/terms.h"
 #include "operators/scan/chunks.h"
 #include "operators/scan/operands.h"
@@ -13,7 +12,7 @@ constexpr int OWN = CHUNK * SIDE / THREADS;
 
 // A block takes one chunk of one group.
 KERNEL(THREADS, 1) split_chunks(Operands operands, Chunk* chunks) {
-  __shared__ float b[CHUNK][SIDE + 1], c[CHUNK][SIDE + 1];
+  __shared__ float b[CHUNK][SIDE + 1], c[CHUNK][SIDE + 1], b_up[CHUNK], c_up[CHUNK];
   begin_kernel();
   const int chunk_count = ceil_div(operands.length, CHUNK);
   const int first = blockIdx.x % chunk_count * CHUNK;
@@ -30,6 +29,23 @@ KERNEL(THREADS, 1) split_chunks(Operands operands, Chunk* chunks) {
     own_c[i / OWN][i % OWN] = inside ? *operands.c.address(first_row + time, group * STATE + n) : 0;
   }
 
+  // A warp has all the states of its tokens.
+  auto scale_into_range = [&](float (&own)[STATE_PARTS][OWN], int i) {
+    float largest = 0.0f;
+    UNROLL for (int part = 0; part < STATE_PARTS; ++part) {
+      largest = fmaxf(largest, fabsf(own[part][i]));
+    }
+    return TermScale(reduce_lanes<SIDE>(largest, Largest()));
+  };
+  UNROLL for (int i = 0; i < OWN; ++i) {
+    const TermScale of_b = scale_into_range(own_b, i), of_c = scale_into_range(own_c, i);
+    if (across) continue;
+    b_up[down + i] = of_b.up;
+    c_up[down + i] = of_c.up;
+    chunk.b_down[down + i] = of_b.down;
+    chunk.c_down[down + i] = of_c.down;
+  }
+
   float overlaps[OWN] = {};
   UNROLL for (int part = 0; part < STATE_PARTS; ++part) {
     UNROLL for (int i = 0; i < OWN; ++i) {
@@ -37,18 +53,20 @@ KERNEL(THREADS, 1) split_chunks(Operands operands, Chunk* chunks) {
       c[down + i][across] = own_c[part][i];
     }
     __syncthreads();
-    UNROLL for (int i = 0; i < OWN; ++i) {
-      float sum = 0.0f;
-      for (int n = 0; n < SIDE; ++n) sum = fmaf(c[down + i][n], b[across][n], sum);
-      overlaps[i] += sum;
+    float sums[OWN] = {};
+    _Pragma("unroll 8") for (int n = 0; n < SIDE; ++n) {
+      UNROLL for (int i = 0; i < OWN; ++i) sums[i] = fmaf(c[down + i][n], b[across][n], sums[i]);
     }
+    UNROLL for (int i = 0; i < OWN; ++i) overlaps[i] += sums[i];
 
     // Half of the threads take a quarter of a column of B, and half of C.
     const bool takes_b = threadIdx.x < THREADS / 2;
     const int column = threadIdx.x / 4 % SIDE, quarter = threadIdx.x % 4;
     float values[SLICE];
     UNROLL for (int i = 0; i < SLICE; ++i) {
-      values[i] = takes_b ? b[quarter * SLICE + i][column] : c[column][quarter * SLICE + i];
+      const int time = quarter * SLICE + i;
+      values[i] = takes_b ? b[time][column] * b_up[time]
+                          : c[column][state_in_quarter(quarter, i)] * c_up[column];
     }
     SplitSquare& square = takes_b ? chunk.b[part] : chunk.c[part];
     UNROLL for (int term = 0; term < INPUT_TERMS; ++term) {
@@ -58,7 +76,10 @@ KERNEL(THREADS, 1) split_chunks(Operands operands, Chunk* chunks) {
     __syncthreads();
   }
   UNROLL for (int i = 0; i < OWN; ++i) {
-    chunk.overlaps[down + i][across / SLICE].at[across % SLICE] = overlaps[i];
+    const float overlap = across <= down + i ? overlaps[i] : 0.0f;
+    const TermScale scale(reduce_lanes<SIDE>(fabsf(overlap), Largest()));
+    at_time(chunk.overlaps[down + i], across) = overlap * scale.up;
+    if (across == 0) chunk.overlap_down[down + i] = scale.down;
   }
 }
 
@@ -66,7 +87,8 @@ KERNEL(THREADS, 1) split_chunks(Operands operands, Chunk* chunks) {
 constexpr float LEAST_EXPONENT = -256.0f;
 
 // A thread takes one token of one head. `count` is the chunks of every head of every sequence.
-KERNEL(THREADS, 1) chunk_steps(Operands operands, Steps* all_steps, int count) {
+KERNEL(THREADS, 1)
+chunk_steps(Operands operands, const Chunk* chunks, Steps* all_steps, int count) {
   begin_kernel();
   const u32 heads = operands.groups * operands.group_channels / operands.head_channels;
   const u32 wanted = global_thread() / CHUNK, index = smaller<u32>(wanted, count - 1);
@@ -86,9 +108,15 @@ KERNEL(THREADS, 1) chunk_steps(Operands operands, Steps* all_steps, int count) {
     if (time & lanes) so_far += other;
   }
   if (wanted != index) return;
+  const u32 group =
+      index / heads / chunk_count * operands.groups + head / (heads / operands.groups);
+  const Chunk& chunk = chunks[(i64)group * chunk_count + token / CHUNK];
+  const float b_down = chunk.b_down[time], c_down = chunk.c_down[time];
   Steps& steps = all_steps[index];
-  at_time(steps.size, time) = step;
-  at_time(steps.size_at_end, time) = step * fast_exp2(total - so_far);
-  at_time(steps.exponent, time) = so_far;
-  at_time(steps.exponent_rest, time) = so_far - (float)so_far;
+  at_time(steps.decays.overlap_down, time) = chunk.overlap_down[time];
+  at_time(steps.decays.state_factor, time) = fast_exp2(so_far) * c_down;
+  at_time(steps.factors[TO_OUTPUTS], time) = step;
+  at_time(steps.factors[TO_STATE], time) = step * fast_exp2(total - so_far) * b_down;
+  at_time(steps.decays.exponent, time) = so_far;
+  at_time(steps.decays.exponent_rest, time) = so_far - (float)so_far;
 }

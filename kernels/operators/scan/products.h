@@ -1,62 +1,99 @@
 // Products of 16 rows by SIDE x SIDE float32 values on matrix cores, both sides in terms.
 
-// 16 channels by SIDE tokens or states. The padding keeps rows in different banks.
-struct alignas(16) Rows {
-  float at[MATRIX_CORE_ROWS][SIDE + 4];
-
-  DEVICE Eight quarter(int row, int index) const { return *(const Eight*)&at[row][index * SLICE]; }
+// What one lane holds of the rows, each scaled by itself.
+struct SplitRows {
+  FragmentPair at[INPUT_TERMS][WEIGHT_FRAGMENTS];
+  float down[WEIGHT_FRAGMENTS];
 };
 
-// The terms of what one lane holds of an operand. `values_of` gives the values of a fragment.
-struct Split {
-  FragmentPair at[INPUT_TERMS][WEIGHT_FRAGMENTS];
+DEVICE float largest_of(const Eight& values) {
+  float largest = fabsf(values.at[0]);
+  UNROLL for (int i = 1; i < SLICE; ++i) largest = fmaxf(largest, fabsf(values.at[i]));
+  return largest;
+}
 
-  // As one tile of columns.
-  DEVICE Inputs operator()(int term, int) const { return arrange_inputs(at[term]); }
+// Calls `use(term, fragments)` for each term, and gives TermScale's `down`.
+template <typename Use>
+DEVICE float split_quarter(Eight values, float largest_in_row, Use use) {
+  const TermScale scale(largest_in_row);
+  UNROLL for (int i = 0; i < SLICE; ++i) values.at[i] *= scale.up;
+  UNROLL for (int term = 0; term < INPUT_TERMS; ++term) use(term, take_term(values.at));
+  return scale.down;
+}
 
-  template <typename ValuesOf>
-  DEVICE Split(int fragments, ValuesOf values_of) {
-    UNROLL for (int fragment = 0; fragment < fragments; ++fragment) {
-      stop_hoisting();
-      Eight values = values_of(fragment);
-      UNROLL for (int term = 0; term < INPUT_TERMS; ++term) {
-        at[term][fragment] = take_term(values.at);
+// Rows that one thread for each quarter splits, for every wave to use.
+struct alignas(16) SharedRows {
+  u32 words[INPUT_TERMS][MATRIX_CORE_ROWS * SIDE / 2];
+  float down[MATRIX_CORE_ROWS];
+
+  // Four neighbouring threads take a row.
+  DEVICE void split(int row, const Eight& values) {
+    const float largest = reduce_lanes<4>(largest_of(values), Largest());
+    const float factor = split_quarter(values, largest, [&](int term, FragmentPair fragments) {
+      UNROLL for (int i = 0; i < 4; ++i) {
+        words[term][weight_word(row, threadIdx.x % 4, i)] = fragments.at[i];
+      }
+    });
+    if (threadIdx.x % 4 == 0) down[row] = factor;
+  }
+
+  DEVICE SplitRows load() const {
+    const int lane = threadIdx.x % WAVE;
+    // Apart from the rest, which is constant, so that the compiler sees consecutive words.
+    const int first = weight_word(weight_row(lane, 0), weight_quarter(lane, 0), 0);
+    stop_hoisting();
+    SplitRows own;
+    UNROLL for (int fragment = 0; fragment < WEIGHT_FRAGMENTS; ++fragment) {
+      own.down[fragment] = down[weight_row(lane, fragment)];
+      UNROLL for (int i = 0; i < 4 * INPUT_TERMS; ++i) {
+        const int word = weight_word(weight_row(0, fragment), weight_quarter(0, fragment), i % 4);
+        own.at[i / 4][fragment].at[i % 4] = (words[i / 4] + first)[word];
       }
     }
+    return own;
   }
 };
 
-DEVICE Split split_rows(const Rows& rows, const Eight* column_factors = nullptr) {
-  const int lane = threadIdx.x % WAVE;
-  return Split(WEIGHT_FRAGMENTS, [&](int fragment) {
-    const int quarter = weight_quarter(lane, fragment);
-    Eight values = rows.quarter(weight_row(lane, fragment), quarter);
-    if (column_factors) {
-      const Eight factors = column_factors[quarter];
-      UNROLL for (int i = 0; i < SLICE; ++i) values.at[i] *= factors.at[i];
+// The sums of one product, as the rows of the next.
+DEVICE SplitRows split_sums(const float (&sums)[SIDE_TILES][TILE_SUMS]) {
+  Eight values[WEIGHT_FRAGMENTS];
+  float largest[WEIGHT_FRAGMENTS];
+  UNROLL for (int fragment = 0; fragment < WEIGHT_FRAGMENTS; ++fragment) {
+    UNROLL for (int i = 0; i < SLICE; ++i) {
+      values[fragment].at[i] =
+          sum_in_quarter(sums[i / QUARTER_COLUMNS], fragment, i % QUARTER_COLUMNS);
     }
-    return values;
-  });
+    largest[fragment] = largest_of(values[fragment]);
+  }
+  if (HALF_TERMS) share_largest_in_row(largest);
+  SplitRows rows;
+  UNROLL for (int i = 0; i < WEIGHT_FRAGMENTS; ++i) {
+    stop_hoisting();
+    rows.down[i] = split_quarter(values[i], largest[i],
+                                 [&](int term, FragmentPair own) { rows.at[term][i] = own; });
+  }
+  return rows;
 }
 
-// The columns of a product. They are loaded as this is made, where there are registers for that,
-// and else as they are used.
+// Whether there are registers to hold operands from the chunk before they are needed.
+constexpr bool FETCH_AHEAD = SPARE_REGISTERS >= 32;
+
+// The columns of a product. They are loaded by `fetch` with FETCH_AHEAD, and else as they are used.
 class Square {
  public:
-  DEVICE Square(const SplitSquare& source) : source(source) {
-    UNROLL for (int i = 0; i < INPUT_TERMS * SIDE_TILES && EARLY; ++i) {
-      loaded[i / SIDE_TILES][i % SIDE_TILES] =
-          load_inputs(source.at[i / SIDE_TILES][i % SIDE_TILES]);
+  DEVICE void fetch(const SplitSquare& from) {
+    source = &from;
+    UNROLL for (int i = 0; i < INPUT_TERMS * SIDE_TILES && FETCH_AHEAD; ++i) {
+      loaded[i / SIDE_TILES][i % SIDE_TILES] = load_inputs(from.at[i / SIDE_TILES][i % SIDE_TILES]);
     }
   }
 
   DEVICE Inputs operator()(int term, int tile) const {
-    return EARLY ? loaded[term][tile] : load_inputs(source.at[term][tile]);
+    return FETCH_AHEAD ? loaded[term][tile] : load_inputs(source->at[term][tile]);
   }
 
  private:
-  static constexpr bool EARLY = SPARE_REGISTERS >= 32;
-  const SplitSquare& source;
+  const SplitSquare* source;
   Inputs loaded[INPUT_TERMS][SIDE_TILES];
 };
 
@@ -77,7 +114,7 @@ struct Product {
 
   // Small terms go first, since the cores truncate as they accumulate.
   template <typename Columns>
-  DEVICE Product(const Split& rows, const Columns& columns) {
+  DEVICE Product(const SplitRows& rows, const Columns& columns) {
     UNROLL for (int term = INPUT_TERMS - 1; term >= 0; --term) {
       stop_hoisting();
       Inputs inputs[TILES];
@@ -88,11 +125,19 @@ struct Product {
         }
       }
     }
+    for_each_sum<TILES>(
+        [&](int tile, int i, int, int) { at[tile][i] *= rows.down[sum_fragment(i)]; });
   }
+};
 
-  DEVICE void store(Rows& out, int first_column = 0) const {
+// 16 channels by SIDE tokens. The padding keeps rows in different banks.
+struct alignas(16) Outputs {
+  float at[MATRIX_CORE_ROWS][SIDE + 4];
+
+  template <int TILES>
+  DEVICE void store(const Product<TILES>& product, int first_column = 0) {
     for_each_sum<TILES>([&](int tile, int i, int row, int column) {
-      out.at[row][first_column + column] = at[tile][i];
+      at[row][first_column + column] = product.at[tile][i];
     });
   }
 };

@@ -12,6 +12,8 @@
 constexpr int THREADS = CHANNELS * LANES;
 constexpr int LANE_STATES = (STATE + LANES - 1) / LANES;
 constexpr int PADDED_STATE = LANE_STATES * LANES;
+// Two sums of a token's output let CDNA do that multiply-add for two states at once too.
+constexpr int SUMS = LANE_STATES >= 8 ? 2 : 1;
 // A thread stages and finishes its own channel at every LANES-th token.
 constexpr int OWN_TOKENS = (SPAN + LANES - 1) / LANES;
 constexpr int OWN_B_AND_C = (SPAN * PADDED_STATE + THREADS - 1) / THREADS;
@@ -21,12 +23,13 @@ struct alignas(8) Discretised {
   float delta_or_decay, delta_u;
 };
 
-struct alignas(8) BAndC {
+struct BAndC {
   float b, c;
 };
 
 struct alignas(LANE_STATES % 2 ? 8 : 16) LaneBAndC {
-  BAndC at[LANE_STATES];
+  // Apart, since CDNA multiplies two neighbouring registers at once.
+  float b[LANE_STATES], c[LANE_STATES];
 };
 
 struct Fetched {
@@ -93,7 +96,8 @@ KERNEL(THREADS, THREADS > 128 ? 1 : 3) scan(Operands operands) {
 
   for (int first = 0; first < operands.length; first += SPAN) {
     const Fetched now = next;
-    if (first + SPAN < operands.length) fetch(first + SPAN);
+    if (index_to_fetch(first + SPAN, operands.length) < operands.length) fetch(first + SPAN);
+    fix_order();
     UNROLL for (int i = 0; i < OWN_TOKENS; ++i) {
       const int time = i * LANES + lane;
       float delta = operands.step_size(now.delta[i] + bias);
@@ -104,24 +108,29 @@ KERNEL(THREADS, THREADS > 128 ? 1 : 3) scan(Operands operands) {
         discretised[time][column] = {delta_or_decay, delta * now.u[i]};
     }
     UNROLL for (int i = 0; i < OWN_B_AND_C; ++i) {
-      const int item = i * THREADS + threadIdx.x;
+      const u32 item = i * THREADS + threadIdx.x;
       const bool inside = (i + 1) * THREADS <= SPAN * PADDED_STATE || item < SPAN * PADDED_STATE;
-      if (inside) ((BAndC*)b_and_c)[item] = now.b_and_c[i];
+      if (!inside) continue;
+      LaneBAndC& staged = ((LaneBAndC*)b_and_c)[item / LANE_STATES];
+      staged.b[item % LANE_STATES] = now.b_and_c[i].b;
+      staged.c[item % LANE_STATES] = now.b_and_c[i].c;
     }
     __syncthreads();
 
     // Stores wait until the end, because the compiler will not move a load past one.
-    float ys[SPAN] = {};
+    float ys[SPAN];
     UNROLL for (int time = 0; time < SPAN; ++time) {
       const Discretised token = discretised[time][column];
       const LaneBAndC lane_bc = b_and_c[time][lane];
+      float sums[SUMS] = {};
       UNROLL for (int s = 0; s < LANE_STATES; ++s) {
         const float decay =
             SHARED_DECAY ? token.delta_or_decay : fast_exp2(token.delta_or_decay * rates[s]);
-        h[s] = fmaf(decay, h[s], token.delta_u * lane_bc.at[s].b);
-        ys[time] = fmaf(h[s], lane_bc.at[s].c, ys[time]);
+        h[s] = fmaf(decay, h[s], token.delta_u * lane_bc.b[s]);
+        sums[s % SUMS] = fmaf(h[s], lane_bc.c[s], sums[s % SUMS]);
       }
-      if (LANE_STATES > 8 && time % 2) stop_hoisting();
+      ys[time] = SUMS > 1 ? sums[0] + sums[SUMS - 1] : sums[0];
+      if (LANE_STATES > 8 && time % 2) fix_order();
     }
     UNROLL for (int time = 0; time < SPAN; ++time) outputs[time][threadIdx.x] = ys[time];
     __syncthreads();
@@ -134,6 +143,7 @@ KERNEL(THREADS, THREADS > 128 ? 1 : 3) scan(Operands operands) {
       y = operands.output(y, skip, now.u[i], now.gate[i]);
       if (owns_channel && first + time < operands.length) out[first + time] = y;
     }
+    fix_order();
   }
 
   UNROLL for (int s = 0; s < LANE_STATES; ++s) {
