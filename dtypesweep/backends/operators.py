@@ -286,8 +286,8 @@ class GenericOperators(ABC, Generic[T, M]):
         """
 
     @abstractmethod
-    def add_experts(self, x: T, choices: Choices[T], out: T) -> None:
-        """Adds to each token the rows of its pairs in `x`, times their shares."""
+    def add_experts(self, x: T, choices: Choices[T], residual: T | None, out: T) -> None:
+        """Sums each token's pairs in `x` times their shares, and a residual that may be `out`."""
 
     @abstractmethod
     def take_rows(self, x: T, ids: T, out: T) -> None:

@@ -268,12 +268,6 @@ template <typename Table>
 struct LookedUp : Element<4> {
   static constexpr bool DECODES_PAIRS = true;
 
-  // One shift and one mask make the byte offsets of four codes.
-  template <typename T>
-  static DEVICE T look_up(const T* entries, const u32* words, int bit) {
-    const u32 offsets = (bit % 8 ? words[bit / 32] >> 2 : words[bit / 32] << 2) & 0x3c3c3c3c;
-    return *(const T*)((const u8*)entries + pick_bytes(offsets, 0, bit % 32 / 8, 4, 4, 4));
-  }
   static DEVICE float* table() {
     __shared__ float levels[16];
     return levels;
@@ -291,13 +285,17 @@ struct LookedUp : Element<4> {
     }
     __syncthreads();
   }
+  // One shift and one mask make the byte offsets of four codes.
   static DEVICE u32 split_level(const u32* words, int bit) {
-    return look_up(split_table(), words, bit);
+    const u32 offsets = (bit % 8 ? words[bit / 32] >> 2 : words[bit / 32] << 2) & 0x3c3c3c3c;
+    return *(const u32*)((const u8*)split_table() + pick_bytes(offsets, 0, bit % 32 / 8, 4, 4, 4));
   }
   static DEVICE u32 level_pair(const u32* words, int bit, float) {
     return pick_bytes(split_level(words, bit), split_level(words, bit + 16), 0, 1, 4, 5);
   }
-  static DEVICE float level(const u32* words, int bit) { return look_up(table(), words, bit); }
+  static DEVICE float level(const u32* words, int bit) {
+    return table()[words[bit / 32] >> bit % 32 & 15];
+  }
   static DEVICE Neighbours neighbours(float scaled) {
     int below = 0;
     UNROLL for (int code = 1; code < 15; ++code) below += scaled > table()[code];

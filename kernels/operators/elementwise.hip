@@ -1,4 +1,4 @@
-// Small kernels with one thread an element.
+// Small kernels, most with one thread an element.
 
 #include "common/portable.h"
 #include "common/activations.h"
@@ -58,15 +58,22 @@ KERNEL(THREADS, 1) add_rows(View x, View ids, View shares, View out, int rows, i
 
 // `x` has a row for each of a token's `count` experts, which `chosen` names.
 KERNEL(THREADS, 1)
-add_experts(View x, View chosen, View shares, int count, View out, int rows, int columns) {
+add_experts(View x, View chosen, View shares, int count, View residual, View out, int columns) {
   begin_kernel();
-  const i64 row = global_thread() / columns, column = global_thread() % columns;
-  if (row >= rows) return;
-  float sum = 0.0f;
-  UNROLL_BY_4 for (i64 pair = row * count; pair < (row + 1) * count; ++pair) {
-    sum = fmaf(shares(row, bits_of(chosen(pair, 0))), x(pair, column), sum);
+  // A thread takes several columns, so that it looks up each share once for them all.
+  constexpr int OWN = 4;
+  const u32 row_blocks = ceil_div(columns, OWN * THREADS), row = blockIdx.x / row_blocks;
+  const int first = blockIdx.x % row_blocks * OWN * THREADS + threadIdx.x;
+  auto column = [&](int i) { return smaller(first + i * THREADS, columns - 1); };
+  float sums[OWN] = {};
+  _Pragma("unroll 2") for (i64 pair = (i64)row * count; pair < (row + 1ll) * count; ++pair) {
+    const float share = shares(row, bits_of(chosen(pair, 0)));
+    UNROLL for (int i = 0; i < OWN; ++i) sums[i] = fmaf(share, x(pair, column(i)), sums[i]);
   }
-  out(row, column) += sum;
+  UNROLL for (int i = 0; i < OWN; ++i) {
+    if (first + i * THREADS >= columns) break;
+    out(row, column(i)) = sums[i] + (residual ? *residual.address(row, column(i)) : 0.0f);
+  }
 }
 
 // Finishes a linear whose K-tiles were split (linear/split_k.h).

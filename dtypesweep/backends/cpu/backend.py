@@ -244,10 +244,13 @@ class CpuBackend(GenericBackend[Array, Encoded]):
                 self.linear(x[pairs // (len(out) // len(x))], matrix, rows, bias)
                 out[pairs] = rows
 
-    def add_experts(self, x: Array, choices: Choices[Array], out: Array) -> None:
+    def add_experts(
+        self, x: Array, choices: Choices[Array], residual: Array | None, out: Array
+    ) -> None:
         chosen = choices.experts.view(np.int32).reshape(len(out), -1)
         shares = np.take_along_axis(choices.shares, chosen, 1)
-        out += np.einsum("tp,tpc->tc", shares, x.reshape(*chosen.shape, -1))
+        total = np.einsum("tp,tpc->tc", shares, x.reshape(*chosen.shape, -1))
+        out[:] = total if residual is None else total + residual
 
     def take_rows(self, x: Array, ids: Array, out: Array) -> None:
         out[:] = x[ids[:, 0]]

@@ -388,10 +388,16 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
         self._linears.multiply_by_expert(x, stack, experts, out)
 
     def add_experts(
-        self, x: DeviceTensor, choices: Choices[DeviceTensor], out: DeviceTensor
+        self,
+        x: DeviceTensor,
+        choices: Choices[DeviceTensor],
+        residual: DeviceTensor | None,
+        out: DeviceTensor,
     ) -> None:
-        count = x.shape[0] // out.shape[0]
-        self._each_element("add_experts", out, x, choices.experts, choices.shares, count, out)
+        tokens, columns = out.shape
+        plan = Plan(_ELEMENTWISE, tokens * ceil_div(columns, 4 * 256), 256)
+        inputs = x, choices.experts, choices.shares, x.shape[0] // tokens, residual
+        self._launch(plan, *inputs, out, columns, kernel="add_experts")
 
     def take_rows(self, x: DeviceTensor, ids: DeviceTensor, out: DeviceTensor) -> None:
         self._each_element("take_rows", out, x, ids, out)

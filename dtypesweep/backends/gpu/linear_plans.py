@@ -154,12 +154,11 @@ def _blocks(
 
 def _batch(product: Product, target: Target, processors: int) -> BlockPlan:
     run_words = product.tiling.run_words
-    # CDNA multiplies pairs of registers, and holds its weights twice for that.
-    most_tiles = 3 if target.wave == 64 else 4
-    row_tiles = most_tiles if run_words <= 4 else 2 if run_words <= 8 else 1
+    row_tiles = 4 if run_words <= 4 else 2 if run_words <= 8 else 1
     block = _FEW_TOKENS, K_TILE // WARP * row_tiles * TILE_ROWS
     program = product.program("linear_batch", ROW_TILES=row_tiles)
-    return _blocks(program, product, block, K_TILE, 3 * processors)
+    # Eight waves on each processor.
+    return _blocks(program, product, block, K_TILE, 8 * target.wave // K_TILE * processors)
 
 
 def _tiled(product: Product, processors: int) -> BlockPlan:
@@ -175,11 +174,16 @@ def _matrix_shape(product: Product, terms: WeightTerms, target: Target) -> tuple
     """Gives a wave's tiles of rows, and the blocks that a processor has registers for."""
     storage, few = product.tiling.storage, _matrix_block_tokens(product) == _FEW_TOKENS
     # A lane of WMMA holds two or four times the operands, and has registers for one tile of rows.
-    one_tile = str(target.matrix_cores).startswith("wmma")
-    row_tiles = 2 if terms.count == 1 and not one_tile else 1
-    # Only the narrowest codes, with no offsets to hold, leave registers for a second block.
-    light = storage.dtype.bits <= 4 and not storage.element.has_offset
-    return row_tiles, 2 if few and light else 1
+    most_tiles = 1 if str(target.matrix_cores).startswith("wmma") else 2
+    if few and terms.count > 1:
+        return 1, 2 if storage.dtype.bits <= 16 else 1
+    if few:
+        # Only the narrowest bare codes, with no offsets to hold, leave room for a second block.
+        light = storage.dtype.bits <= 4 and not storage.element.has_offset
+        return most_tiles, 2 if light and terms.form != "MULTIPLES" else 1
+    # Two tiles leave no room for a second term, or for two offsets, beside the scales.
+    fits = terms.form == "LEVELS" or (terms.count == 1 and terms.summed_segments < 2)
+    return most_tiles if fits else 1, 1
 
 
 def _matrix(product: Product, target: Target, processors: int) -> BlockPlan:

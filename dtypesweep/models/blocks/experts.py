@@ -44,13 +44,13 @@ def forward(run: BlockRun, block: Experts, x: Tensor, residual: Tensor | None) -
     choices = Choices(ops.empty(tokens, block.count), ops.empty(tokens * block.routing.chosen, 1))
     ops.route(x, router, run.optional(block.correction), block.routing, choices)
     inputs = run.project(x, "fc1_latent_proj") if block.latent else x
-    if block.latent or residual is None:
-        ops.zero(total := ops.empty(*inputs.shape))
-    else:
-        total = residual
+    start = None if block.latent else residual
+    total = ops.empty(*inputs.shape) if start is None else start
     if run.weights.stacks and ops.takes_stacks:
         every = _EveryExpert(ops, run.weights, f"{run.prefix}.experts.*", experts=choices.experts)
-        ops.add_experts(mlp.forward(every, block.expert, inputs, None), choices, total)
+        ops.add_experts(mlp.forward(every, block.expert, inputs, None), choices, start, total)
     else:
+        if start is None:
+            ops.zero(total)
         _add_in_turn(run, block, inputs, choices.shares, total)
     return run.project(total, "fc2_latent_proj", residual) if block.latent else total

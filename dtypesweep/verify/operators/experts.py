@@ -27,7 +27,7 @@ _ROW_SAMPLE = 2, 32
 _COUNT = 5
 # (kernels, tokens, chosen, rows, columns), which reach each kernel that takes experts.
 _SHAPES = (
-    ("portable", 1, 3, 70, 300),
+    ("portable", 1, 3, 70, 1100),
     ("portable", 27, 2, 131, 300),
     ("matrix", 13, 3, 67, 300),
     ("matrix", 93, 2, 261, 161),
@@ -57,7 +57,7 @@ def verify_linear(
 
 
 def verify_sum(
-    sample: Sampler, x: Tensor, choices: Choices[Tensor], out: Tensor
+    sample: Sampler, x: Tensor, choices: Choices[Tensor], residual: Tensor | None, out: Tensor
 ) -> Iterator[Output]:
     chosen, additions = x.shape[0] // out.shape[0], []
     for tokens in sample.token_runs(out):
@@ -66,9 +66,10 @@ def verify_sum(
         shares = np.take_along_axis(sample.read(choices.shares, tokens), experts, 1)
         rows = reference.wide(sample.read(x, pairs)).reshape(len(shares), chosen, -1)
         additions.append((shares[..., None] * rows).sum(1))
-    before = sample.tokens(out)
-    sample.backend.add_experts(x, choices, out)
-    yield added(sample.tokens(out), before, np.vstack(additions))
+    addition = np.vstack(additions)
+    before = np.zeros_like(addition) if residual is None else sample.tokens(residual)
+    sample.backend.add_experts(x, choices, residual, out)
+    yield added(sample.tokens(out), before, addition)
 
 
 def _cases(dtype: DType, first: bool) -> Iterator[Case]:
@@ -124,8 +125,9 @@ def _run(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output]:
     indices = np.arange(len(biases))
     outputs = [product("tokens", indices >= 0, False), product("pairs", indices != 2, True)]
     choices, total = Choices(memory.input(shares), experts), memory.state(arrays["tokens"])
-    pairs = memory.input(arrays["pairs"])
-    return [*outputs, *verify_sum(Sampler(backend, whole=True), pairs, choices, total)]
+    sample, pairs = Sampler(backend, whole=True), memory.input(arrays["pairs"])
+    outputs += verify_sum(sample, pairs, choices, None, memory.output(*total.shape))
+    return [*outputs, *verify_sum(sample, pairs, choices, total, total)]
 
 
 def _shapes(case: Case) -> list[Shape]:

@@ -10,6 +10,9 @@
 
 // A thread stages one column.
 constexpr int THREADS = K_TILE;
+#ifndef RESIDENT
+#define RESIDENT 2
+#endif
 constexpr int BLOCK_TOKENS = 16;
 constexpr int WARP_ROWS = ROW_TILES * TILE_ROWS, BLOCK_ROWS = THREADS / WARP * WARP_ROWS;
 constexpr int RUN_SEGMENTS = (RUN + SEGMENT - 1) / SEGMENT;
@@ -24,22 +27,39 @@ struct Fetched {
   Scaling::Stored scales[ROW_TILES][RUN_SEGMENTS];
 };
 
-DEVICE void accumulate(const Fetched& fetched, const StagedQuarter& staged, int first_column,
+// Where 8 codes fill whole words, one stretch of code serves every 8 of a run, whose words move
+// down in turn. Unrolled, the loop would be too long for the instruction cache.
+constexpr int STRETCH = BITS % 4 == 0 ? 8 : RUN, STRETCH_WORDS = STRETCH * BITS / 32;
+
+DEVICE void accumulate(Fetched fetched, const StagedQuarter& staged, int first_column,
                        float (&sums)[ROW_TILES][BLOCK_TOKENS]) {
-  Affine affines[ROW_TILES];
-  UNROLL for (int i = 0; i < RUN; ++i) {
-    if (i % 4 == 0) stop_hoisting();
-    float weights[ROW_TILES];
-    UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
-      if (i % SEGMENT == 0) affines[tile] = Scaling::decode(fetched.scales[tile][i / SEGMENT]);
-      weights[tile] = affines[tile](fetched.runs[tile].level(i));
-    }
-    UNROLL for (int first = 0; first < BLOCK_TOKENS; first += 4) {
-      const Words<4> four = staged.columns[first_column + i][first / 4];
-      UNROLL for (int j = 0; j < 4 * ROW_TILES; ++j) {
-        float& sum = sums[j / 4][first + j % 4];
-        sum = fmaf(weights[j / 4], float_of(four.at[j % 4]), sum);
+  Affine affines[ROW_TILES][RUN_SEGMENTS];
+  UNROLL for (int i = 0; i < ROW_TILES * RUN_SEGMENTS; ++i) {
+    const int tile = i / RUN_SEGMENTS, segment = i % RUN_SEGMENTS;
+    affines[tile][segment] = Scaling::decode(fetched.scales[tile][segment]);
+  }
+  NO_UNROLL for (int start = 0; start < RUN; start += STRETCH) {
+    UNROLL for (int i = 0; i < STRETCH; ++i) {
+      if (i % 4 == 0) stop_hoisting();
+      float weights[ROW_TILES];
+      UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
+        const Affine early = affines[tile][0], late = affines[tile][RUN_SEGMENTS - 1];
+        const bool is_late = start + i / 8 * 8 >= SEGMENT;
+        const Affine affine = {is_late ? late.scale : early.scale,
+                               is_late ? late.offset : early.offset};
+        weights[tile] = affine(fetched.runs[tile].level(i));
       }
+      UNROLL for (int first = 0; first < BLOCK_TOKENS; first += 4) {
+        const Words<4> four = staged.columns[first_column + start + i][first / 4];
+        UNROLL for (int j = 0; j < 4 * ROW_TILES; ++j) {
+          float& sum = sums[j / 4][first + j % 4];
+          sum = fmaf(weights[j / 4], float_of(four.at[j % 4]), sum);
+        }
+      }
+    }
+    UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
+      u32* words = fetched.runs[tile].words;
+      UNROLL for (int i = STRETCH_WORDS; i < RUN_WORDS; ++i) words[i - STRETCH_WORDS] = words[i];
     }
   }
 }
@@ -54,14 +74,15 @@ DEVICE void add_halves(const float* sums, int lanes, float (&half)[COUNT]) {
   }
 }
 
-KERNEL(THREADS, 3)
+KERNEL(THREADS, RESIDENT)
 linear_batch(Packed matrix, View x, Epilogue finish, Experts experts, int tokens,
              int k_tiles_per_split) {
   __shared__ StagedQuarter staged[QUARTERS];
   __shared__ i64 token_starts[BLOCK_TOKENS];
   const BlockWork work = work_of_block(matrix, tokens, k_tiles_per_split, BLOCK_TOKENS, BLOCK_ROWS);
-  const int quarter = threadIdx.x % QUARTERS;
-  const int row = work.first_row + threadIdx.x / WARP * WARP_ROWS + threadIdx.x % WARP / QUARTERS;
+  // Neighbouring lanes take the same quarter, which halves the cost of reading its inputs.
+  const int quarter = threadIdx.x % WARP / TILE_ROWS;
+  const int row = work.first_row + threadIdx.x / WARP * WARP_ROWS + threadIdx.x % TILE_ROWS;
   Format::prepare();
   begin_kernel();
   if (BY_EXPERT) {
@@ -105,12 +126,13 @@ linear_batch(Packed matrix, View x, Epilogue finish, Experts experts, int tokens
     UNROLL for (int t = 0; t < BLOCK_TOKENS; ++t) {
       column[t / 4].at[t % 4] = is_padding ? 0 : next_inputs[t / 4].at[t % 4];
     }
-    __syncthreads();
     fetch_inputs(k_tile + 1);
     NO_UNROLL for (int run = 0; run < RUNS_PER_K_TILE; ++run) {
       const Fetched fetched = next;
       fetch_weights(
           smaller(k_tile * RUNS_PER_K_TILE + run + 1, work.end_k_tile * RUNS_PER_K_TILE - 1));
+      // The barrier also keeps NVIDIA's compiler from putting off the loads.
+      if (run == 0) __syncthreads();
       fix_order();
       accumulate(fetched, staged[quarter], run * RUN, sums);
       fix_order();
@@ -120,8 +142,8 @@ linear_batch(Packed matrix, View x, Epilogue finish, Experts experts, int tokens
 
   UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
     float half[BLOCK_TOKENS / 2], own[BLOCK_TOKENS / QUARTERS];
-    add_halves(sums[tile], 2, half);
-    add_halves(half, 1, own);
+    add_halves(sums[tile], 2 * TILE_ROWS, half);
+    add_halves(half, TILE_ROWS, own);
     auto place_of = [&](int i) -> Place {
       const int place = work.first_token + quarter * (BLOCK_TOKENS / QUARTERS) + i;
       return {experts.output_row(place), row + tile * TILE_ROWS};

@@ -57,7 +57,7 @@ DEVICE void multiply_slice(Terms weights, const FragmentPair* slice, bool from_z
 }
 
 #if SUMMED_SEGMENTS
-// Adds each segment's remainder times the sum of its inputs, both in two terms.
+// Starts a K-tile's sums: each segment's remainder times the sum of its inputs, both in two terms.
 DEVICE void multiply_remainders(const WaveWeights& weights, const TokenFactors& tokens,
                                 WaveSums& sums) {
   FragmentPair remainders[ROW_TILES][WEIGHT_FRAGMENTS];
@@ -75,7 +75,8 @@ DEVICE void multiply_remainders(const WaveWeights& weights, const TokenFactors& 
   UNROLL for (int t = 0; t < TOKEN_TILES; ++t) {
     const Inputs inputs = load_inputs(tokens.segment_sums, t * TILE_SLOTS);
     UNROLL for (int i = 0; i < SUMMED_SEGMENTS * ROW_TILES; ++i) {
-      multiply(remainders[i % ROW_TILES], inputs, i / ROW_TILES, sums.at[i % ROW_TILES][t], false);
+      multiply(remainders[i % ROW_TILES], inputs, i / ROW_TILES, sums.at[i % ROW_TILES][t],
+               i < ROW_TILES);
     }
   }
   end_batch();
@@ -135,12 +136,13 @@ linear_matrix(Packed matrix, const SplitKTile* inputs, Epilogue finish, Experts 
       const Terms terms = weights.slice(slice % SLICES_PER_RUN * SLICE);
       // With offsets, registers are so tight that this hint makes the compiler spill.
       const bool from_zero = slice == 0 && !(Format::OFFSET && WEIGHT_FORM == LEVELS);
-      multiply_slice(terms, stream.open_slice(step, slice), from_zero, partial);
+      const FragmentPair* input_terms = stream.open_slice(step, slice);
+#if SUMMED_SEGMENTS
+      if (slice == 0) multiply_remainders(weights, stream.factors(step), partial);
+#endif
+      multiply_slice(terms, input_terms, from_zero && !SUMMED_SEGMENTS, partial);
       stream.close_slice(slice);
     }
-#if SUMMED_SEGMENTS
-    multiply_remainders(weights, stream.factors(step), partial);
-#endif
     await_batches<0>();
     partial.settle_all();
     add_k_tile(partial, weights, stream.factors(step), sign_of_k_tile(k_tile), sums);

@@ -18,9 +18,21 @@ struct alignas(16) Four {
   float at[4];
 };
 
+// Scales are decoded when they are used, so that nothing waits for their loads. On NVIDIA, those
+// with offsets measured quicker decoded at once, as they then take half the registers.
+constexpr bool DECODE_AT_ONCE = Format::OFFSET && OVERLAPS_NARROW_LOADS;
+
+struct HeldScales {
+  Scaling::Stored stored;
+  Affine decoded;
+
+  DEVICE void hold(Scaling::Stored fetched) { decoded = Scaling::decode(stored = fetched); }
+  DEVICE Affine affine() const { return DECODE_AT_ONCE ? decoded : Scaling::decode(stored); }
+};
+
 struct Fetched {
   Run runs[ROW_TILES];
-  Scaling::Stored scales[ROW_TILES][SEGMENTS];
+  HeldScales scales[ROW_TILES][SEGMENTS];
 };
 
 DEVICE void accumulate(const Fetched& weights, int run, const float* inputs, float* sums) {
@@ -29,7 +41,7 @@ DEVICE void accumulate(const Fetched& weights, int run, const float* inputs, flo
     const int segment = (run * RUN + first) / SEGMENT;
     Affine affines[ROW_TILES];
     UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
-      affines[tile] = Scaling::decode(weights.scales[tile][segment]);
+      affines[tile] = weights.scales[tile][segment].affine();
     }
     float partial[ROW_TILES] = {}, input_sum = 0.0f;
     UNROLL for (int i = first; i < first + SPAN; i += 4) {
@@ -78,17 +90,17 @@ linear_vector(Packed matrix, View x, Epilogue epilogue, ConvOperands conv, Exper
       next.runs[tile] = rows[tile].run(k_tile * RUNS_PER_K_TILE + run);
       UNROLL for (int s = 0; s < SEGMENTS && run == 0; ++s) {
         const int column = k_tile * K_TILE + quarter * QUARTER + s * SEGMENT;
-        next.scales[tile][s] = rows[tile].stored_scales(column);
+        next.scales[tile][s].hold(rows[tile].stored_scales(column));
       }
     }
   };
   float next_inputs[QUARTERS];
-  const float* inputs = opaque(x.address(BY_EXPERT ? token / experts.input_pairs : token, 0));
-  // A column outside is read from the edge, so that no branch parts the loads.
+  const float* inputs = opaque(x.address(BY_EXPERT ? token / experts.input_pairs : token, lane));
   auto fetch_inputs = [&](u32 k_tile) {
+    const float* start = inputs + k_tile * K_TILE;
+    const int left = matrix.columns - k_tile * K_TILE - lane;
     UNROLL for (int q = 0; q < QUARTERS; ++q) {
-      next_inputs[q] =
-          inputs[smaller<u32>(k_tile * K_TILE + q * QUARTER + lane, matrix.columns - 1)];
+      next_inputs[q] = q * QUARTER < left ? start[q * QUARTER] : 0.0f;
     }
   };
 
@@ -107,9 +119,8 @@ linear_vector(Packed matrix, View x, Epilogue epilogue, ConvOperands conv, Exper
   float sums[ROW_TILES] = {};
   for (int k_tile = warp; k_tile < matrix.k_tiles; k_tile += warps) {
     sync_warp();
-    const int left = matrix.columns - k_tile * K_TILE - lane;
     UNROLL for (int q = 0; q < QUARTERS; ++q) {
-      staged[warp][q * QUARTER_STRIDE + lane] = q * QUARTER < left ? next_inputs[q] : 0.0f;
+      staged[warp][q * QUARTER_STRIDE + lane] = next_inputs[q];
     }
     sync_warp();
     const int following = index_to_fetch(k_tile + warps, matrix.k_tiles);

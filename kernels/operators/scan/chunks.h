@@ -18,35 +18,37 @@ struct alignas(16) Eight {
 struct Chunk {
   // C is summed over states and has a column for each token. B is the other way round.
   SplitSquare c[STATE_PARTS], b[STATE_PARTS];
-  // C of one token · B of another, as [token of C][quarter of the tokens of B].
-  Eight overlaps[CHUNK][4];
+  // C of one token · B of another, as [half of a quarter][column of C][quarter of B's tokens].
+  Words<4> overlaps[2][CHUNK][4];
   // TermScale's for each token's B, C and overlaps.
   float b_down[CHUNK], c_down[CHUNK], overlap_down[CHUNK];
-};
-
-// d(s, t) is the decay from token s to token t.
-struct Decays {
-  // log2 d(start, t) in two parts, since the differences of single floats would cancel.
-  Eight exponent[4], exponent_rest[4];
-  // d(start, t) × c_down, and a copy of overlap_down.
-  Eight state_factor[4], overlap_down[4];
 };
 
 // What multiplies a token's input: Δ(s) on its way to later outputs of the chunk, and
 // d(s, end) Δ(s) × b_down on its way to the state.
 enum Way { TO_OUTPUTS, TO_STATE, WAYS };
 
-// One head over one chunk.
+// The steps of one head over one chunk. d(s, t) is the decay from token s to token t.
 struct Steps {
   Eight factors[WAYS][4];
-  Decays decays;
+  // log2 d(start, t) in two parts, since the differences of single floats would cancel.
+  Eight exponent[4], exponent_rest[4];
+  // d(start, t) × c_down, and a copy of overlap_down.
+  Eight state_factor[4], overlap_down[4];
 };
 
-// A wave's states are the sums of one product and the weights of the next. They stay in their
-// lanes, and so are summed in this order, which C's terms follow.
-constexpr int QUARTER_COLUMNS = TILE_TOKENS / 4;
-DEVICE int state_in_quarter(int quarter, int i) {
+// A lane's sums in one row are a few columns from each tile. C's columns are tokens in an order
+// that makes those a whole quarter. C's terms follow B's columns in the same way, so that states
+// stay in their lanes as they go from the sums of one product to the weights of the next.
+constexpr u32 QUARTER_COLUMNS = TILE_TOKENS / 4;
+
+DEVICE int column_of_place(u32 quarter, u32 i) {
   return i / QUARTER_COLUMNS * TILE_TOKENS + quarter * QUARTER_COLUMNS + i % QUARTER_COLUMNS;
+}
+
+DEVICE int place_of_column(u32 column) {
+  const u32 quarter = column % TILE_TOKENS / QUARTER_COLUMNS;
+  return quarter * SLICE + column / TILE_TOKENS * QUARTER_COLUMNS + column % QUARTER_COLUMNS;
 }
 
 DEVICE float& at_time(Eight* quarters, int time) { return quarters[time / SLICE].at[time % SLICE]; }

@@ -64,9 +64,9 @@ KERNEL(THREADS, 1) split_chunks(Operands operands, Chunk* chunks) {
     const int column = threadIdx.x / 4 % SIDE, quarter = threadIdx.x % 4;
     float values[SLICE];
     UNROLL for (int i = 0; i < SLICE; ++i) {
-      const int time = quarter * SLICE + i;
+      const int time = quarter * SLICE + i, token = place_of_column(column);
       values[i] = takes_b ? b[time][column] * b_up[time]
-                          : c[column][state_in_quarter(quarter, i)] * c_up[column];
+                          : c[token][column_of_place(quarter, i)] * c_up[token];
     }
     SplitSquare& square = takes_b ? chunk.b[part] : chunk.c[part];
     UNROLL for (int term = 0; term < INPUT_TERMS; ++term) {
@@ -78,7 +78,9 @@ KERNEL(THREADS, 1) split_chunks(Operands operands, Chunk* chunks) {
   UNROLL for (int i = 0; i < OWN; ++i) {
     const float overlap = across <= down + i ? overlaps[i] : 0.0f;
     const TermScale scale(reduce_lanes<SIDE>(fabsf(overlap), Largest()));
-    at_time(chunk.overlaps[down + i], across) = overlap * scale.up;
+    const int column = column_of_place((down + i) / SLICE, (down + i) % SLICE);
+    chunk.overlaps[across / 4 % 2][column][across / SLICE].at[across % 4] =
+        bits_of(overlap * scale.up);
     if (across == 0) chunk.overlap_down[down + i] = scale.down;
   }
 }
@@ -113,10 +115,10 @@ chunk_steps(Operands operands, const Chunk* chunks, Steps* all_steps, int count)
   const Chunk& chunk = chunks[(i64)group * chunk_count + token / CHUNK];
   const float b_down = chunk.b_down[time], c_down = chunk.c_down[time];
   Steps& steps = all_steps[index];
-  at_time(steps.decays.overlap_down, time) = chunk.overlap_down[time];
-  at_time(steps.decays.state_factor, time) = fast_exp2(so_far) * c_down;
+  at_time(steps.overlap_down, time) = chunk.overlap_down[time];
+  at_time(steps.state_factor, time) = fast_exp2(so_far) * c_down;
   at_time(steps.factors[TO_OUTPUTS], time) = step;
   at_time(steps.factors[TO_STATE], time) = step * fast_exp2(total - so_far) * b_down;
-  at_time(steps.decays.exponent, time) = so_far;
-  at_time(steps.decays.exponent_rest, time) = so_far - (float)so_far;
+  at_time(steps.exponent, time) = so_far;
+  at_time(steps.exponent_rest, time) = so_far - (float)so_far;
 }

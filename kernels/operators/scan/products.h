@@ -22,32 +22,28 @@ DEVICE float split_quarter(Eight values, float largest_in_row, Use use) {
 }
 
 // Rows that one thread for each quarter splits, for every wave to use.
-struct alignas(16) SharedRows {
-  u32 words[INPUT_TERMS][MATRIX_CORE_ROWS * SIDE / 2];
+struct SharedRows {
+  u32 words[INPUT_TERMS][4][MATRIX_CORE_ROWS][4];  // [term][word][row][quarter]
   float down[MATRIX_CORE_ROWS];
 
   // Four neighbouring threads take a row.
   DEVICE void split(int row, const Eight& values) {
     const float largest = reduce_lanes<4>(largest_of(values), Largest());
     const float factor = split_quarter(values, largest, [&](int term, FragmentPair fragments) {
-      UNROLL for (int i = 0; i < 4; ++i) {
-        words[term][weight_word(row, threadIdx.x % 4, i)] = fragments.at[i];
-      }
+      UNROLL for (int i = 0; i < 4; ++i) words[term][i][row][threadIdx.x % 4] = fragments.at[i];
     });
     if (threadIdx.x % 4 == 0) down[row] = factor;
   }
 
   DEVICE SplitRows load() const {
     const int lane = threadIdx.x % WAVE;
-    // Apart from the rest, which is constant, so that the compiler sees consecutive words.
-    const int first = weight_word(weight_row(lane, 0), weight_quarter(lane, 0), 0);
     stop_hoisting();
     SplitRows own;
     UNROLL for (int fragment = 0; fragment < WEIGHT_FRAGMENTS; ++fragment) {
-      own.down[fragment] = down[weight_row(lane, fragment)];
+      const int row = weight_row(lane, fragment), quarter = weight_quarter(lane, fragment);
+      own.down[fragment] = down[row];
       UNROLL for (int i = 0; i < 4 * INPUT_TERMS; ++i) {
-        const int word = weight_word(weight_row(0, fragment), weight_quarter(0, fragment), i % 4);
-        own.at[i / 4][fragment].at[i % 4] = (words[i / 4] + first)[word];
+        own.at[i / 4][fragment].at[i % 4] = words[i / 4][i % 4][row][quarter];
       }
     }
     return own;
@@ -131,13 +127,18 @@ struct Product {
 };
 
 // 16 channels by SIDE tokens. The padding keeps rows in different banks.
-struct alignas(16) Outputs {
+struct alignas(16) Rows {
   float at[MATRIX_CORE_ROWS][SIDE + 4];
 
+  DEVICE Eight quarter(int row, int index) const { return *(const Eight*)&at[row][index * SLICE]; }
+
   template <int TILES>
-  DEVICE void store(const Product<TILES>& product, int first_column = 0) {
-    for_each_sum<TILES>([&](int tile, int i, int row, int column) {
-      at[row][first_column + column] = product.at[tile][i];
+  DEVICE void store(const Product<TILES>& product, int first_tile = 0) {
+    // Apart from the rest, which is constant, so that the compiler sees consecutive places.
+    const int first = place_of_column(first_tile * TILE_TOKENS + sum_token(threadIdx.x % WAVE, 0));
+    for_each_sum<TILES>([&](int tile, int i, int row, int) {
+      (at[row] + first)[place_of_column(tile * TILE_TOKENS + sum_token(0, i))] =
+          product.at[tile][i];
     });
   }
 };

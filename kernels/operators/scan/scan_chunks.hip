@@ -17,14 +17,11 @@
 
 constexpr int CHANNELS = MATRIX_CORE_ROWS;
 constexpr int THREADS = STATE_PARTS * WAVE;
-// A thread finishes a few consecutive tokens of one channel.
+// A thread stages and finishes a few consecutive tokens of one channel.
 constexpr int LANES = THREADS / CHANNELS;
 constexpr int OWN_TOKENS = (CHUNK + LANES - 1) / LANES;
-// It also splits a quarter of the inputs of one channel, for one of the two ways.
-constexpr int QUARTERS_TO_SPLIT = WAYS * CHANNELS * 4;
-constexpr int OWN_QUARTERS = (QUARTERS_TO_SPLIT + THREADS - 1) / THREADS;
-constexpr int DECAY_FLOATS = sizeof(Decays) / sizeof(float);
-constexpr int OWN_DECAYS = (DECAY_FLOATS + THREADS - 1) / THREADS;
+constexpr int STEP_FLOATS = sizeof(Steps) / sizeof(float);
+constexpr int OWN_STEPS = (STEP_FLOATS + THREADS - 1) / THREADS;
 // The waves share out the tiles of tokens, for what a chunk's tokens give to each other.
 constexpr int OWN_TILES = (SIDE_TILES + STATE_PARTS - 1) / STATE_PARTS;
 
@@ -32,19 +29,20 @@ constexpr int OWN_TILES = (SIDE_TILES + STATE_PARTS - 1) / STATE_PARTS;
 class Mixing {
  public:
   DEVICE void fetch(const Chunk& from, int tile) {
-    time = tile % SIDE_TILES * TILE_TOKENS + input_token(threadIdx.x % WAVE);
-    source = from.overlaps[time];
-    UNROLL for (int i = 0; i < INPUT_FRAGMENTS && FETCH_AHEAD; ++i) loaded[i] = source[quarter(i)];
+    column = tile % SIDE_TILES * TILE_TOKENS + input_token(threadIdx.x % WAVE);
+    source = &from;
+    UNROLL for (int i = 0; i < INPUT_FRAGMENTS && FETCH_AHEAD; ++i) loaded[i] = overlaps(i);
   }
 
-  DEVICE void split(Decays& decays) {
+  DEVICE void split(Steps& steps) {
+    const int time = place_of_column(column);
     UNROLL for (int fragment = 0; fragment < INPUT_FRAGMENTS; ++fragment) {
       stop_hoisting();
       const int own = quarter(fragment);
-      Eight values = FETCH_AHEAD ? loaded[fragment] : source[own];
+      Eight values = FETCH_AHEAD ? loaded[fragment] : overlaps(fragment);
       UNROLL for (int i = 0; i < SLICE; ++i) {
-        const float rest = at_time(decays.exponent_rest, time) - decays.exponent_rest[own].at[i];
-        const float exponent = at_time(decays.exponent, time) - decays.exponent[own].at[i] + rest;
+        const float rest = at_time(steps.exponent_rest, time) - steps.exponent_rest[own].at[i];
+        const float exponent = at_time(steps.exponent, time) - steps.exponent[own].at[i] + rest;
         // A later token's overlap is zero, and its exponent must not make that a NaN.
         values.at[i] *= fast_exp2(fminf(exponent, 0.0f));
       }
@@ -57,19 +55,48 @@ class Mixing {
   DEVICE Inputs operator()(int term, int) const { return arrange_inputs(terms[term]); }
 
  private:
-  int time;
-  const Eight* source;
+  int column;
+  const Chunk* source;
   Eight loaded[INPUT_FRAGMENTS];
   FragmentPair terms[INPUT_TERMS][INPUT_FRAGMENTS];
 
   static DEVICE int quarter(int fragment) { return weight_quarter(threadIdx.x % WAVE, fragment); }
+
+  DEVICE Eight overlaps(int fragment) const {
+    Eight values;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const Words<4> four = source->overlaps[half][column][quarter(fragment)];
+      UNROLL for (int i = 0; i < 4; ++i) values.at[half * 4 + i] = float_of(four.at[i]);
+    }
+    return values;
+  }
+};
+
+// What a block has of one chunk in shared memory, as it was loaded.
+struct Staged {
+  Rows u;
+  Steps steps;
+
+  // A thread takes a quarter of one channel's inputs, for one of the two ways.
+  DEVICE void split_inputs(SharedRows* by_way) const {
+    constexpr u32 QUARTERS = WAYS * CHANNELS * 4;
+    UNROLL for (u32 first = 0; first < QUARTERS; first += THREADS) {
+      const u32 own = first + threadIdx.x, way = own / 4 / CHANNELS, row = own / 4 % CHANNELS;
+      if (QUARTERS % THREADS && own >= QUARTERS) break;
+      Eight values = u.quarter(row, own % 4);
+      const Eight factors = steps.factors[way][own % 4];
+      UNROLL for (int i = 0; i < SLICE; ++i) values.at[i] *= factors.at[i];
+      by_way[way].split(row, values);
+    }
+  }
 };
 
 KERNEL(THREADS, THREADS > 128 ? 1 : 3)
 scan_chunks(Operands operands, const Chunk* chunks, const Steps* all_steps) {
+  // One chunk is staged while the one before is in use.
+  __shared__ Staged staged[2];
   __shared__ SharedRows inputs[WAYS];
-  __shared__ Outputs from_states[STATE_PARTS], from_chunk;
-  __shared__ Decays decays;
+  __shared__ Rows gates, from_states[STATE_PARTS], from_chunk;
   admit_next_kernel();
   const int wave = threadIdx.x / WAVE, column = threadIdx.x % CHANNELS;
   const int head_blocks = ceil_div(operands.head_channels, CHANNELS);
@@ -89,43 +116,42 @@ scan_chunks(Operands operands, const Chunk* chunks, const Steps* all_steps) {
   const Series u(operands.u, first_row, channel);
   const Series gate(operands.gate ? operands.gate : operands.u, first_row, channel);
   const Series out(operands.out, first_row, channel);
-  const int first_time = threadIdx.x / CHANNELS * OWN_TOKENS, quarter = threadIdx.x % 4;
-  auto own_time = [&](int i) { return CHUNK % LANES ? (first_time + i) % CHUNK : first_time + i; };
-  auto to_split = [](int i) { return (i * THREADS + threadIdx.x) % QUARTERS_TO_SPLIT / 4; };
-  Eight next_u[OWN_QUARTERS], next_factors[OWN_QUARTERS];
-  float next_decays[OWN_DECAYS];
-  auto fetch = [&](int first) {
-    const Steps& steps = all_steps[(i64)smaller(first / CHUNK, chunk_count - 1) * heads];
-    UNROLL for (int i = 0; i < OWN_QUARTERS; ++i) {
-      const int own = first_channel + smaller<int>(to_split(i) % CHANNELS, channel_count - 1);
-      const Series own_u(operands.u, first_row, own);
-      UNROLL for (int j = 0; j < SLICE; ++j) {
-        next_u[i].at[j] = own_u[smaller(first + quarter * SLICE + j, operands.length - 1)];
-      }
-      next_factors[i] = steps.factors[to_split(i) / CHANNELS][quarter];
+  const int first_time = threadIdx.x / CHANNELS * OWN_TOKENS;
+  auto in_chunk = [](int time) { return CHUNK % LANES == 0 || time < CHUNK; };
+  float next_u[OWN_TOKENS], next_gate[OWN_TOKENS], next_steps[OWN_STEPS];
+  auto fetch_to_stage = [&](int index) {
+    UNROLL for (int i = 0; i < OWN_TOKENS; ++i) {
+      next_u[i] = u[smaller(index * CHUNK + first_time + i, operands.length - 1)];
     }
-    UNROLL for (int i = 0; i < OWN_DECAYS; ++i) {
-      next_decays[i] = ((const float*)&steps.decays)[(i * THREADS + threadIdx.x) % DECAY_FLOATS];
+    const Steps* source = all_steps + (i64)smaller(index, chunk_count - 1) * heads;
+    UNROLL for (int i = 0; i < OWN_STEPS; ++i) {
+      next_steps[i] = ((const float*)source)[(i * THREADS + threadIdx.x) % STEP_FLOATS];
     }
   };
-  auto stage = [&] {
-    UNROLL for (int i = 0; i < OWN_QUARTERS; ++i) {
-      if (QUARTERS_TO_SPLIT % THREADS && i * THREADS + threadIdx.x >= QUARTERS_TO_SPLIT) break;
-      UNROLL for (int j = 0; j < SLICE; ++j) next_u[i].at[j] *= next_factors[i].at[j];
-      inputs[to_split(i) / CHANNELS].split(to_split(i) % CHANNELS, next_u[i]);
+  auto stage = [&](Staged& into) {
+    UNROLL for (int i = 0; i < OWN_TOKENS && in_chunk(first_time + i); ++i) {
+      into.u.at[column][first_time + i] = next_u[i];
     }
-    UNROLL for (int i = 0; i < OWN_DECAYS; ++i) {
-      const int index = i * THREADS + threadIdx.x;
-      if (index < DECAY_FLOATS) ((float*)&decays)[index] = next_decays[i];
+    UNROLL for (int i = 0; i < OWN_STEPS; ++i) {
+      const int place = i * THREADS + threadIdx.x;
+      if (place < STEP_FLOATS) ((float*)&into.steps)[place] = next_steps[i];
     }
   };
-  fetch(0);
-
   Square b, c;
   Mixing mixing[OWN_TILES];
-  c.fetch(chunks->c[wave]);
-  b.fetch(chunks->b[wave]);
-  UNROLL for (int i = 0; i < OWN_TILES; ++i) mixing[i].fetch(*chunks, i * STATE_PARTS + wave);
+  auto fetch_to_use = [&](int index) {
+    UNROLL for (int i = 0; i < OWN_TOKENS; ++i) {
+      next_gate[i] = gate[smaller(index * CHUNK + first_time + i, operands.length - 1)];
+    }
+    const Chunk& chunk = chunks[smaller(index, chunk_count - 1)];
+    c.fetch(chunk.c[wave]);
+    b.fetch(chunk.b[wave]);
+    UNROLL for (int i = 0; i < OWN_TILES; ++i) mixing[i].fetch(chunk, i * STATE_PARTS + wave);
+  };
+  fetch_to_stage(0);
+  fetch_to_use(0);
+  stage(staged[0]);
+  fetch_to_stage(1);
 
   // Zeros stay where there is no channel or no state.
   float h[SIDE_TILES][TILE_SUMS] = {};
@@ -140,57 +166,50 @@ scan_chunks(Operands operands, const Chunk* chunks, const Steps* all_steps) {
   };
   move_state(true);
 
-  // Each operand of the next chunk is fetched as soon as this chunk's has been used.
-  for (int first = 0; first < operands.length; first += CHUNK) {
-    const Chunk& following = chunks[smaller(first / CHUNK + 1, chunk_count - 1)];
-    stage();
-    fetch(first + CHUNK);
-    float own_u[OWN_TOKENS], own_gate[OWN_TOKENS];
-    UNROLL for (int i = 0; i < OWN_TOKENS; ++i) {
-      const int time = smaller(first + first_time + i, operands.length - 1);
-      own_u[i] = u[time];
-      own_gate[i] = gate[time];
-    }
-    const Product<SIDE_TILES> carried(split_sums(h), c);
-    c.fetch(following.c[wave]);
+  __syncthreads();
+
+  // A wait for one load is a wait for all. So all that was fetched is used between the two
+  // barriers, and fetched again there, and the rest of the loop uses none of it.
+  for (int index = 0; index < chunk_count; ++index) {
+    Staged& now = staged[(u32)index % 2];
+    now.split_inputs(inputs);
+    const SplitRows states = split_sums(h);
     __syncthreads();
 
-    from_states[wave].store(carried);
+    stage(staged[((u32)index + 1) % 2]);
+    UNROLL for (int i = 0; i < OWN_TOKENS && in_chunk(first_time + i); ++i) {
+      gates.at[column][first_time + i] = next_gate[i];
+    }
+    fetch_to_stage(index + 2);
+    from_states[wave].store(Product<SIDE_TILES>(states, c));
     UNROLL for (int i = 0; i < OWN_TILES; ++i) {
       const int tile = i * STATE_PARTS + wave;
       if (SIDE_TILES % STATE_PARTS && tile >= SIDE_TILES) break;
-      mixing[i].split(decays);
-      mixing[i].fetch(following, tile);
-      from_chunk.store(Product<1>(inputs[TO_OUTPUTS].load(), mixing[i]), tile * TILE_TOKENS);
+      mixing[i].split(now.steps);
+      from_chunk.store(Product<1>(inputs[TO_OUTPUTS].load(), mixing[i]), tile);
     }
     const Product<SIDE_TILES> added(inputs[TO_STATE].load(), b);
-    b.fetch(following.b[wave]);
-    const float decay = fast_exp2(at_time(decays.exponent, CHUNK - 1));
+    fetch_to_use(index + 1);
+    const float decay = fast_exp2(at_time(now.steps.exponent, CHUNK - 1));
     for_each_sum<SIDE_TILES>([&](int tile, int i, int, int) {
       h[tile][i] = fmaf(decay, h[tile][i], added.at[tile][i]);
     });
-    float state_factors[OWN_TOKENS], chunk_factors[OWN_TOKENS];
-    UNROLL for (int i = 0; i < OWN_TOKENS; ++i) {
-      state_factors[i] = ((const float*)decays.state_factor)[own_time(i)];
-      chunk_factors[i] = ((const float*)decays.overlap_down)[own_time(i)];
-    }
     __syncthreads();
 
     float ys[OWN_TOKENS];
     UNROLL for (int i = 0; i < OWN_TOKENS; ++i) {
-      const int time = own_time(i);
+      const int time = in_chunk(first_time + i) ? first_time + i : 0;
       float y = from_states[0].at[column][time];
       UNROLL for (int part = 1; part < STATE_PARTS; ++part) y += from_states[part].at[column][time];
-      y = fmaf(state_factors[i], y, chunk_factors[i] * from_chunk.at[column][time]);
-      ys[i] = fmaf(skip, own_u[i], y);
-    }
-    if (operands.gate) {
-      UNROLL for (int i = 0; i < OWN_TOKENS; ++i) ys[i] *= silu(own_gate[i]);
+      y = fmaf(((const float*)now.steps.state_factor)[time], y, skip * now.u.at[column][time]);
+      y = fmaf(((const float*)now.steps.overlap_down)[time], from_chunk.at[column][time], y);
+      const float gated = y * silu(gates.at[column][time]);
+      ys[i] = operands.gate ? gated : y;
     }
     UNROLL for (int i = 0; i < OWN_TOKENS; ++i) {
-      const int time = first_time + i;
-      const bool inside = (CHUNK % LANES == 0 || time < CHUNK) && first + time < operands.length;
-      if (inside && column < channel_count) out[first + time] = ys[i];
+      const int time = index * CHUNK + first_time + i;
+      const bool inside = in_chunk(first_time + i) && time < operands.length;
+      if (inside && column < channel_count) out[time] = ys[i];
     }
   }
   move_state(false);
