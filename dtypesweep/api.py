@@ -29,6 +29,7 @@ from dtypesweep.measure.workloads import load_workload
 from dtypesweep.models.mounted import MountedWeights
 from dtypesweep.rounding.calibrator import Calibrator
 from dtypesweep.rounding.progress import OnProgress, no_progress
+from dtypesweep.verify.self_test import with_proven_kernels
 
 
 class _Unstated(str):
@@ -107,8 +108,9 @@ def _mounted(model: Model, backend_request: BackendRequest) -> Iterator[Mounted]
     if opened is None:
         raise BackendUnavailable(skipped[0].reason, skipped[0].cure)
     with opened:
-        stored = Calibrator(opened, model._workload).round(model._stored)
-        mounted = Mounted(model._workload, MountedWeights(opened, stored).mount_all())
+        backend = with_proven_kernels(opened)
+        stored = Calibrator(backend, model._workload).round(model._stored)
+        mounted = Mounted(model._workload, MountedWeights(backend, stored).mount_all())
         try:
             yield mounted
         finally:

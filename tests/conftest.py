@@ -5,8 +5,8 @@ import pytest
 
 from dtypesweep.backends.gpu.driver import driver_class
 from dtypesweep.errors import BackendUnavailable
-from tests.helpers import CURRENT_CLANG, LLAMA_CPP, Finished
-from tests.hipsim.launcher import NO_TOOLCHAIN, find_toolchain
+from tests.helpers import LLAMA_CPP, Finished
+from tests.hipsim.launcher import CURRENT_LLVM, NO_TOOLCHAIN, find_toolchain
 
 
 @functools.cache
@@ -27,7 +27,7 @@ def _installed(*modules):
 
 NEEDS = {
     "toolchain": (find_toolchain, NO_TOOLCHAIN),
-    "current_llvm": (CURRENT_CLANG.exists, "run scripts/get-current-llvm"),
+    "current_llvm": ((CURRENT_LLVM / "clang").exists, "run scripts/get-current-llvm"),
     "llama_cpp": (
         lambda: all(folder.exists() for folder in LLAMA_CPP.values()),
         "run scripts/get-llama and scripts/get-current-llama",

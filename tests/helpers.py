@@ -21,8 +21,6 @@ LLAMA_CPP = {
     "8646": ROOT / ".toolchain-llama" / "bin",
     "current": ROOT / ".toolchain-llama-current" / "bin",
 }
-CURRENT_TOOLCHAIN = ROOT / ".toolchain-current"
-CURRENT_CLANG = CURRENT_TOOLCHAIN / "llvm" / "bin" / "clang"
 CHECKPOINTS = {
     "mamba": MAMBA,
     "mamba-original": DATA / "mamba-original",

@@ -87,8 +87,8 @@ class GenericBackend(GenericOperators[T, M]):
     computes_on_host = False
     # A layer's experts are mounted together up to this size, and beyond it one at a time.
     expert_bytes = 0
-    # Whether its matrix kernels must pass a self-test before they serve by default.
-    needs_self_test = False
+    # Set if its matrix kernels need a self-test: text that changes whenever the verdict might.
+    self_test_key: str | None = None
 
     @property
     def kernels(self) -> str:

@@ -5,7 +5,6 @@ from contextlib import closing, suppress
 
 from dtypesweep.backends.base import DeviceFacts
 from dtypesweep.backends.gpu.backend import describe
-from dtypesweep.backends.gpu.cache import cache_folder as cache_folder
 from dtypesweep.backends.gpu.compiler import Compiler
 from dtypesweep.backends.gpu.driver import driver_class
 from dtypesweep.backends.gpu.programs import programs_for

@@ -34,6 +34,13 @@ class _OperatorNames(click.Option):
     help="Runs of each check, which must agree bit for bit.  [default: 2]",
 )
 @options.place_or_every_gpu
+@click.option(
+    "--timeout",
+    type=click.IntRange(1, 10**6),
+    metavar="SECONDS",
+    default=300,
+    help="With --device all, fail a GPU that finishes no check for this long.  [default: 300]",
+)
 @click.option("--fail-on-skip", is_flag=True, help="Exit 1 if a check or the GPU is skipped.")
 @click.option("--dump", type=_FOLDER, help="Save each failing check there.")
 @click.option(
@@ -53,6 +60,8 @@ def check(**chosen: Any) -> None:
     from dtypesweep.report.check_view import check_line, check_view
 
     every_gpu = chosen["device"] == options.EVERY_GPU
+    if not every_gpu:
+        options.refuse("without --device all", "timeout")
     # Every GPU needs what the first one does.
     reporter = Reporter(chosen | {"device": 0} if every_gpu else chosen, on_terminal="plain")
     backend_request = reporter.backend_request()
@@ -68,7 +77,9 @@ def check(**chosen: Any) -> None:
     if chosen["dump"]:
         files.try_folder("--dump", chosen["dump"])
 
-    request = CheckRequest(jobs, backend_request, chosen["iterations"], chosen["dump"])
+    request = CheckRequest(
+        jobs, backend_request, chosen["iterations"], chosen["dump"], chosen["timeout"]
+    )
     job = partial(command.check, request, every_gpu, chosen["fail_on_skip"], on_row)
     report = reporter.run(job, None if every_gpu else len(jobs))
     reporter.finish(check_view(report, name_devices=every_gpu))

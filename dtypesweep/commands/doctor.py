@@ -4,14 +4,16 @@ import os
 from dataclasses import dataclass, field, replace
 
 from dtypesweep.backends.base import DeviceFacts
+from dtypesweep.backends.cache import cache_folder
 from dtypesweep.backends.select import open_named
-from dtypesweep.backends.survey import VendorSurvey, cache_folder
+from dtypesweep.backends.survey import VendorSurvey
 from dtypesweep.backends.vendors import BACKENDS, is_gpu
 from dtypesweep.commands.outcome import ROW_ERRORS, Outcome, describe_error
 from dtypesweep.errors import BackendUnavailable
 from dtypesweep.measure.request import WorkloadRequest
 from dtypesweep.measure.smoke import SmokeWorkload, smoke_verdict
 from dtypesweep.models.mounted import MountedWeights
+from dtypesweep.verify.self_test import with_proven_kernels
 from dtypesweep.verify.verdict import Status
 
 # The first whose words are in an error's message.
@@ -62,7 +64,9 @@ def _exercise(row: Diagnosis, device: int | None) -> Diagnosis:
     try:
         with open_named(row.backend, device) as backend:
             row.device, row.versions = backend.identity.device, backend.identity.versions
-            output = workload.forward(MountedWeights(backend, model), workload.inputs)
+            output = workload.forward(
+                MountedWeights(with_proven_kernels(backend), model), workload.inputs
+            )
     except ROW_ERRORS as error:
         return _failed(row, error)
     verdict = smoke_verdict(model, workload.inputs, output)

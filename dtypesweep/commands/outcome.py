@@ -12,6 +12,7 @@ from dtypesweep.backends.base import Backend, DeviceFacts
 from dtypesweep.backends.select import BackendRequest, Skip, open_backend
 from dtypesweep.errors import BackendError, CheckpointChanged, collecting_warnings, warn
 from dtypesweep.measure.settings import Settings
+from dtypesweep.verify.self_test import with_proven_kernels
 from dtypesweep.version import __version__
 
 SCHEMA = 1
@@ -73,7 +74,9 @@ class Interrupted(KeyboardInterrupt):
 
 
 @contextmanager
-def running(outcome: Outcome, backend_request: BackendRequest) -> Iterator[Backend | None]:
+def running(
+    outcome: Outcome, backend_request: BackendRequest, self_test: bool = True
+) -> Iterator[Backend | None]:
     """Opens a backend, and notes on `outcome` where the job ran and how it ended."""
     try:
         backend, outcome.skipped = open_backend(backend_request)
@@ -82,12 +85,13 @@ def running(outcome: Outcome, backend_request: BackendRequest) -> Iterator[Backe
         else:
             identity = backend.identity
             outcome.backend, outcome.device = identity.backend, identity.device
-            outcome.kernels = backend.kernels
             outcome.warnings += identity.warnings
             outcome.versions |= identity.versions
             try:
                 with collecting_warnings(outcome.warnings), backend:
-                    yield backend
+                    chosen = with_proven_kernels(backend) if self_test else backend
+                    outcome.kernels = chosen.kernels
+                    yield chosen
             except (BackendError, CheckpointChanged) as error:
                 outcome.error = describe_error(error)
     except KeyboardInterrupt as interrupt:

@@ -56,3 +56,9 @@ template <typename T>
 DEVICE T ceil_div(T count, int step) {
   return (count + step - 1) / step;
 }
+
+// Which of `end` things to fetch ahead: past the last, either that again or one that the caller
+// then skips.
+DEVICE int index_to_fetch(int index, int end) {
+  return SKIPS_LOADS ? index : smaller(index, end - 1);
+}

@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dtypesweep.backends.gpu import cache
+from dtypesweep.backends import cache
 
 
 @pytest.fixture(autouse=True)

@@ -4,8 +4,8 @@ import pytest
 
 from dtypesweep.backends.gpu.cuda_occupancy import occupancy
 from dtypesweep.backends.gpu.rocm import amd_target
-from tests.helpers import WITHOUT_MATRIX_CORES, command
-from tests.hipsim.launcher import find_toolchain
+from tests.helpers import command
+from tests.hipsim.launcher import environment, find_toolchain
 
 ONE_OF_EACH_KIND = "float16,fp8e4m3,nf4,int3,uint4,binary,q4_k"
 EVERY_DTYPE_ON = "gfx942", "gfx1100"
@@ -14,17 +14,19 @@ KERNELS = {"embed", "encode", "fit_groups", "digest", "linear_vector", "linear_t
 KERNELS |= {"conv", "scan", "rotary", "score", "stream", "copy_view", "sum_parts", "apply_gate"}
 KERNELS |= {"zero_view", "gram", "activate", "scale_add", "take_rows", "add_rows", "route"}
 KERNELS |= {"append_to_cache", "attention", "finish_attention", "scan_step", "linear_and_scan"}
-KERNELS |= {"round_to_blocks", "round_to_floats"}
+KERNELS |= {"round_to_blocks", "round_to_floats", "linear_batch", "sort_pairs", "add_experts"}
+KERNELS |= {"router_logit", "router_tile"}
 MATRIX_KERNELS = {"linear_matrix", "split_inputs", "scan_chunks", "split_chunks", "chunk_steps"}
 # Waves on a SIMD, by the width of a wave. Two blocks of linear_tiled are 2 waves of 64 or 8 of 32.
 LEAST_OCCUPANCY = {
-    64: {"linear_vector": 2, "linear_tiled": 2, "linear_matrix": 2, "scan": 1},
+    64: {"linear_vector": 2, "linear_tiled": 2, "linear_matrix": 2, "scan": 2},
     32: {"linear_vector": 6, "linear_tiled": 8, "linear_matrix": 4, "scan": 4},
 }
-LEAST_OCCUPANCY[64] |= {"linear_single": 3, "scan_chunks": 2, "scan_step": 8}
-LEAST_OCCUPANCY[32] |= {"linear_single": 5, "scan_chunks": 5, "scan_step": 16}
+LEAST_OCCUPANCY[64] |= {"linear_batch": 2, "linear_single": 3, "scan_chunks": 2, "scan_step": 8}
+LEAST_OCCUPANCY[32] |= {"linear_batch": 6, "linear_single": 5, "scan_chunks": 5, "scan_step": 16}
 # Their register files are too small for two blocks of linear_tiled.
-FEW_REGISTERS = "gfx906", "gfx1030"
+FEW_REGISTERS = "gfx906", "gfx908", "gfx1030", "gfx1102", "gfx1150"
+ONLY_WITH_EVERYTHING = "gfx908", "gfx1102", "gfx1150", "gfx1200"
 
 
 def compiled(arch, dtypes, **env):
@@ -41,7 +43,23 @@ def test_hiprtc_compiles_every_kernel_without_spills_and_with_the_planned_blocks
     rows = compiled(
         arch, "all,extended,gguf,nvfp4" if request.config.getoption("everything") else usual
     )
-    matrix = set() if arch in WITHOUT_MATRIX_CORES else MATRIX_KERNELS
+    assert_whole_and_lean(arch, rows)
+
+
+@pytest.mark.toolchain
+@pytest.mark.current_llvm
+@pytest.mark.parametrize("arch", ["gfx950", "gfx942", "gfx1201", *ONLY_WITH_EVERYTHING])
+def test_so_does_a_current_clang_as_rocm_7_has(request, arch):
+    if arch in ONLY_WITH_EVERYTHING and not request.config.getoption("everything"):
+        pytest.skip("only with --everything")
+    through_clang = environment("gfx950")
+    assert_whole_and_lean(
+        arch, compiled(arch, f"{ONE_OF_EACH_KIND},bfloat16,mxfp4", **through_clang)
+    )
+
+
+def assert_whole_and_lean(arch, rows):
+    matrix = MATRIX_KERNELS if amd_target(arch).matrix_cores else set()
     if amd_target(arch).multiplies_float16:
         matrix = matrix | {"linear_single"}
     assert {row["kernel"] for row in rows} == KERNELS | matrix
@@ -68,7 +86,7 @@ def test_nvrtc_compiles_every_kernel(arch):
     assert all(row["registers"] > 0 for row in rows)
     # Two blocks of linear_tiled and one of the others, with 8 warps or more to a block.
     least = {"linear_vector": 4, "linear_tiled": 4, "linear_matrix": 2, "scan": 2}
-    least |= {"linear_single": 6, "scan_chunks": 3, "scan_step": 8}
+    least |= {"linear_batch": 2, "linear_single": 6, "scan_chunks": 3, "scan_step": 8}
     assert [row for row in rows if row["occupancy"] < least.get(row["kernel"], 1)] == []
 
 

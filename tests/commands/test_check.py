@@ -42,7 +42,7 @@ def test_an_encoder_is_never_compared_with_itself(cli):
 def test_every_linear_variant_loops_over_groups_and_is_split(target, processors):
     def variant(program):
         named = dict(program.definitions)
-        return program.file, *(named.get(k) for k in ("ROW_TILES", "BLOCK_TOKENS", "SCALE_SUMS"))
+        return program.file, *(named.get(k) for k in ("ROW_TILES", "BLOCK_TOKENS", "WEIGHT_FORM"))
 
     for dtype in select_dtypes("all,extended"):
         reached = set()

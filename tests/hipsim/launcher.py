@@ -5,13 +5,17 @@ from __future__ import annotations
 import fcntl
 import hashlib
 import os
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
-ARCHES = ("gfx906", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1151", "gfx1201")
+HIPRTC_ARCHES = ("gfx906", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1151", "gfx1201")
+# The toolchain's hipRTC doesn't know these, so a current clang stands in for it.
+CLANG_ARCHES = ("gfx950",)
+ARCHES = (*HIPRTC_ARCHES, *CLANG_ARCHES)
 NO_TOOLCHAIN = """\
 no ROCm toolchain (hipRTC, clang and opt) in ROCM_PATH or, when that is unset, in .toolchain or \
 /opt/rocm. To get one (1.4 GB, with micromamba, no GPU needed), run scripts/get-toolchain\
@@ -19,6 +23,14 @@ no ROCm toolchain (hipRTC, clang and opt) in ROCM_PATH or, when that is unset, i
 
 _HERE = Path(__file__).resolve().parent
 _REPOSITORY = _HERE.parents[1]
+_CURRENT = _REPOSITORY / ".toolchain-current"
+CURRENT_LLVM = _CURRENT / "llvm" / "bin"
+_PRINT_HEADER = """\
+import ctypes, sys
+library = ctypes.CDLL(sys.argv[1])
+size = ctypes.c_uint32.in_dll(library, "__hipRTC_header_size").value
+sys.stdout.buffer.write((ctypes.c_char * size).in_dll(library, "__hipRTC_header").value)
+"""
 _C_FLAGS = ("-std=gnu17", "-O2", "-Wall", "-fPIC", "-march=x86-64-v3", "-ffp-contract=off")
 # Each of these folders of a build can serve as ROCM_PATH.
 _VIEWS = {
@@ -54,7 +66,9 @@ def environment(arch: str, **settings: str) -> dict[str, str]:
         raise SimulatorError(NO_TOOLCHAIN)
     variables = {**os.environ, **settings}
     cache = Path(variables.get("HIPSIM_CACHE") or _REPOSITORY / ".cache" / "hipsim").resolve()
-    build = _ensure_built(toolchain, cache)
+    if (by_clang := arch in CLANG_ARCHES) and not (CURRENT_LLVM / "clang").exists():
+        raise SimulatorError(f"{arch} needs a current clang: run scripts/get-current-llvm")
+    build = _ensure_built(toolchain, cache, by_clang)
     usual = "without-hipblaslt" if variables.get("HIPSIM_HIPBLASLT") == "0" else "full"
     if (view := variables.get("HIPSIM_INSTALL") or usual) not in _VIEWS:
         raise SimulatorError(f"HIPSIM_INSTALL must be one of {', '.join(_VIEWS)}")
@@ -75,17 +89,19 @@ def _llvm_tools(toolchain: Path) -> Path | None:
     return None
 
 
-def _build_key(toolchain: Path) -> str:
+def _build_key(toolchain: Path, by_clang: bool) -> str:
     compiler = (toolchain / "lib" / "libhiprtc.so").resolve()
     digest = hashlib.sha256(os.fsencode(compiler))
-    for pattern in ("launcher.py", "runtime/*.[ch]", "device/*.[ch]", "retarget/*.py"):
+    if by_clang:
+        digest.update(os.fsencode((CURRENT_LLVM / "clang").resolve()))
+    for pattern in ("launcher.py", "*.c", "runtime/*.[ch]", "device/*.[ch]", "retarget/*.py"):
         for source in sorted(_HERE.glob(pattern)):
             digest.update(source.name.encode() + source.read_bytes())
     return digest.hexdigest()[:16]
 
 
-def _ensure_built(toolchain: Path, cache: Path) -> Path:
-    build = cache / f"build-{_build_key(toolchain)}"
+def _ensure_built(toolchain: Path, cache: Path, by_clang: bool) -> Path:
+    build = cache / f"build-{_build_key(toolchain, by_clang)}"
     if build.exists():
         return build
     cache.mkdir(parents=True, exist_ok=True)
@@ -95,16 +111,19 @@ def _ensure_built(toolchain: Path, cache: Path) -> Path:
             # Renamed into place, so that an interrupted build is never taken for a whole one.
             partial = cache / "partial"
             shutil.rmtree(partial, ignore_errors=True)
-            _lay_out(toolchain, partial)
+            _lay_out(toolchain, CURRENT_LLVM if by_clang else _llvm_tools(toolchain), partial)
             _compile(partial)
+            hiprtc = toolchain / "lib" / "libhiprtc.so"
+            if by_clang:
+                hiprtc = _compile_clang_hiprtc(toolchain, partial, build)
+            (partial / "real-hiprtc.so").symlink_to(hiprtc)
             partial.rename(build)
     return build
 
 
-def _lay_out(toolchain: Path, build: Path) -> None:
+def _lay_out(toolchain: Path, llvm: Path | None, build: Path) -> None:
     (build / "kernels").mkdir(parents=True)
-    (build / "llvm").symlink_to(str(_llvm_tools(toolchain)))
-    (build / "real-hiprtc.so").symlink_to(toolchain / "lib" / "libhiprtc.so")
+    (build / "llvm").symlink_to(str(llvm))
     for folder in ("retarget", "device"):
         shutil.copytree(_HERE / folder, build / folder)
     # One library under three names, so that all three share counters and device memory.
@@ -122,6 +141,26 @@ def _compile(build: Path) -> None:
     library.append("-Wl,-soname,libhipsim.so")
     _clang(build, *library, *runtime, "-o", "libhipsim.so", "-lm", "-ldl", "-lpthread")
     _clang(build, "-c", "-emit-llvm", "device/intrinsics.c", "-o", "intrinsics.bc")
+
+
+def _compile_clang_hiprtc(toolchain: Path, partial: Path, build: Path) -> Path:
+    """Builds in `partial`, with the paths that its files will have in `build`."""
+    builtins = toolchain / "lib" / "libhiprtc-builtins.so"
+    # What hipRTC puts before every program.
+    header = subprocess.check_output([sys.executable, "-c", _PRINT_HEADER, builtins])
+    (partial / "hiprtc.h").write_bytes(header)
+    options = (
+        *("--no-default-config", "--cuda-device-only", "--no-gpu-bundle-output", "-nogpuinc"),
+        *("-D__HIPCC_RTC__", "-Wno-gnu-line-marker", "-include", build / "hiprtc.h"),
+        f"--rocm-device-lib-path={_CURRENT}/device/lib/amdgcn/bitcode",
+        *("-o", "-", "-x", "hip", "-"),
+    )
+    (partial / "clang-options").write_text(shlex.join(map(str, options)))
+    paths = {"CLANG": CURRENT_LLVM / "clang", "CLANG_OPTIONS": build / "clang-options"}
+    definitions = (f'-D{name}="{path}"' for name, path in paths.items())
+    source, library = str(_HERE / "clang_hiprtc.c"), "libhiprtc-clang.so"
+    _clang(partial, "-D_GNU_SOURCE", "-shared", *definitions, source, "-o", library)
+    return Path(library)
 
 
 def _clang(build: Path, *arguments: str) -> None:

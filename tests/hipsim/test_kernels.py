@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.hipsim.harness import KERNEL, allocate, download, hip, launch, load, ok, upload
-from tests.hipsim.launcher import ARCHES
+from tests.hipsim.launcher import HIPRTC_ARCHES
 
 pytestmark = pytest.mark.toolchain
 
@@ -35,7 +35,7 @@ def reduces_correctly(arch, name):
     return np.array_equal(download(y, 3), x.sum(axis=1))
 
 
-@pytest.mark.parametrize("arch", ARCHES)
+@pytest.mark.parametrize("arch", HIPRTC_ARCHES)
 def test_reduction(arch):
     assert reduces_correctly(arch, "right")
 

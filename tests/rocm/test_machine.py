@@ -38,12 +38,13 @@ def test_gpus_that_were_left_out_are_counted():
     ("fault", "words"),
     [
         ("hipModuleLaunchKernel:1:-1", "died (Aborted) during `score tokens=3"),
+        ("hipModuleLaunchKernel:1:-2", "hung: no progress for 40 s during `score tokens=3"),
         ("hipStreamCreateWithFlags", "hipStreamCreateWithFlags failed"),
     ],
 )
 def test_one_faulty_gpu_does_not_stop_the_rest(fault, words):
     settings = THREE | {"HIPSIM_FAIL": fault, "HIPSIM_FAIL_DEVICE": 1}
-    run = simulated("gfx942", *EVERY_GPU, **settings)
+    run = simulated("gfx942", *EVERY_GPU, "--timeout", 40, **settings)
     first, faulty, last, total = run.out.splitlines()[-4:]
     assert (run.code, words in run.out) == (1, True)
     assert all(line.endswith("3 passed, 0 failed, 0 skipped") for line in (first, last))

@@ -14,8 +14,8 @@ MUTANTS = {
     "a dropped barrier": (
         "scan",
         "scan.hip",
-        "now.b_and_c[i];\n    }\n    __syncthreads();",
-        "now.b_and_c[i];\n    }",
+        "now.b_and_c[i].c;\n    }\n    __syncthreads();",
+        "now.b_and_c[i].c;\n    }",
         WRONG,
     ),
     "a wave taken for 32 wide": (
@@ -29,8 +29,8 @@ MUTANTS = {
     "only one tile fetched ahead": (
         "linear",
         "linear_vector.hip",
-        "tile < ROW_TILES; ++tile) {\n      next",
-        "tile < (k_tile < warps ? ROW_TILES : 1); ++tile) {\n      next",
+        "int i = 0; i < RUNS_AHEAD; ++i",
+        "int i = 0; i < RUNS_AHEAD && (k_tile < warps || tile == 0); ++i",
         WRONG,
     ),
     "the first K-tile's scales": (
@@ -47,6 +47,22 @@ MUTANTS = {
         "tokens.down[BLOCK_TOKENS == 64 ? 0 : token]",
         WRONG,
     ),
+    "an expert's first pair taken for all": (
+        "experts",
+        "experts.h",
+        "smaller(sorted[place], pairs - 1)",
+        "smaller(sorted[place / 2 * 2], pairs - 1)",
+        WRONG,
+    ),
+    "a batch's padding taken from the edge": (
+        "linear",
+        "linear_batch.hip",
+        "is_padding ? 0 :",
+        "false ? 0 :",
+        WRONG,
+    ),
+    "a unit left off the sums": ("linear", "weight_terms.h", "sum * row.unit", "sum", WRONG),
+    "another expert's bias": ("experts", "experts.h", "= expert.bias", "= table->bias", WRONG),
     "a split's inputs from the start": (
         "linear",
         "linear_matrix.hip",
@@ -85,15 +101,15 @@ MUTANTS = {
     "a K-tile's weights used again": (
         "linear",
         "linear_single.hip",
-        "rows.fetch(k_tile + i + DEPTH,",
-        "rows.fetch(k_tile + i,",
+        "fetch(rows, k_tile + i + DEPTH,",
+        "fetch(rows, k_tile + i,",
         WRONG,
     ),
     "a chunk that sees its future": (
         "scan",
-        "scan_chunks.hip",
-        "source <= time ?",
-        "source <= time + 1 ?",
+        "prepare_chunks.hip",
+        "across <= down + i ?",
+        "across <= down + i + 1 ?",
         WRONG,
     ),
     "a chunk's state left undecayed": (
@@ -191,7 +207,7 @@ MUTANTS = {
     "the first group's range": ("encode", "encode.hip", "group_of(column)", "0", ": values ["),
 }
 # One in each linear kernel, and one of each way of going wrong.
-IN_EVERY_RUN = 6
+IN_EVERY_RUN = 8
 
 
 def pytest_generate_tests(metafunc):

@@ -6,7 +6,7 @@ import pytest
 
 from dtypesweep import sweep
 from tests.helpers import CHECKPOINTS, DATA, TEXT, WITHOUT_MATRIX_CORES, python
-from tests.hipsim.launcher import ARCHES, environment
+from tests.hipsim.launcher import ARCHES, CLANG_ARCHES, environment
 from tests.hybrids import save_hybrid
 from tests.rocm.running import on_rocm, simulated
 
@@ -15,6 +15,7 @@ pytestmark = pytest.mark.toolchain
 # One dtype of each family on each target, and other members on the next.
 DTYPES = {
     "gfx942": "int4,float16,fp8e4m3,nf4,uint64,binary,q4_k",
+    "gfx950": "q6_k,int8,nvfp4,q2_k,q4_1,bfloat16",
     "gfx1100": "uint3,complex128,mxfp4,nf4,ternary,binary,iq4_xs",
     "gfx1201": "uint4,bfloat16,fp6,nf4,int32,binary,nvfp4",
 }
@@ -22,7 +23,9 @@ DTYPES = {
 
 def pytest_generate_tests(metafunc):
     if "arch" in metafunc.fixturenames:
-        metafunc.parametrize("arch", ARCHES if metafunc.config.getoption("everything") else DTYPES)
+        arches = ARCHES if metafunc.config.getoption("everything") else DTYPES
+        marks = {arch: [pytest.mark.current_llvm] * (arch in CLANG_ARCHES) for arch in arches}
+        metafunc.parametrize("arch", [pytest.param(arch, marks=marks[arch]) for arch in arches])
 
 
 @pytest.fixture
@@ -43,7 +46,7 @@ def test_check(arch, dtypes, tmp_path):
     assert report["device"]["wave"] == (64 if arch.startswith("gfx9") else 32)
     calls = json.loads((tmp_path / "calls.json").read_text())
     assert not any(calls["live"].values())
-    assert {"linear_tiled", "linear_vector", "sum_parts"} <= {*calls["kernels"]}
+    assert {"linear_tiled", "linear_batch", "linear_vector", "sum_parts"} <= {*calls["kernels"]}
     assert ("linear_matrix" in calls["kernels"]) == cores
     assert (
         calls["calls"]["hipStreamBeginCapture"] == calls["calls"]["hipGraphExecKernelNodeSetParams"]
@@ -65,7 +68,7 @@ def test_a_calibrated_sweep():
 
 def test_smoke_sweep(arch, dtypes, tmp_path, cli):
     report = on_rocm(arch, "--dtype", "all" if arch == "gfx942" else dtypes)
-    assert report["kernels"] == "portable"
+    assert report["kernels"] == ("portable" if arch in WITHOUT_MATRIX_CORES else "matrix")
     stored = json.loads((DATA / "reports" / "schema-1-smoke.json").read_text())
     report["results"] = [row for row in report["results"] if not row["extended"]]
     ran = {row["dtype"] for row in report["results"]}
@@ -139,6 +142,26 @@ def test_a_model_larger_than_the_device_streams():
     full = simulated("gfx1100", *inputs, HIPSIM_MEMORY=500_000)
     assert (full.code, "SKIP" in full.out) == (1, False)
     assert "hipErrorOutOfMemory" in full.out
+
+
+def test_experts_go_together_if_they_fit_and_else_one_at_a_time(tmp_path):
+    inputs = (
+        "--model",
+        save_hybrid("granite-experts", tmp_path),
+        "--seq-len",
+        9,
+        "--dtype",
+        "float64",
+    )
+    rows, launched = [], []
+    for memory in 1 << 30, 700_000:
+        settings = {"HIPSIM_MEMORY": memory, "HIPSIM_REPORT": tmp_path / "calls.json"}
+        rows += on_rocm("gfx942", *inputs, "--kernels", "portable", **settings)["results"]
+        kernels = json.loads((tmp_path / "calls.json").read_text())["kernels"]
+        launched.append({"add_experts", "add_rows"} & {*kernels})
+    assert launched == [{"add_experts"}, {"add_rows"}]
+    assert rows[0]["weights_digest"] == rows[1]["weights_digest"]
+    assert rows[0]["probes"] == pytest.approx(rows[1]["probes"], abs=1e-5 * rows[1]["output_norm"])
 
 
 def test_the_discrete_gpu_is_chosen_and_named():

@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import math
+import platform
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import astuple
@@ -42,7 +43,7 @@ from dtypesweep.backends.gpu.plans import Plan, format_program
 from dtypesweep.backends.gpu.programs import programs_for
 from dtypesweep.backends.gpu.runtime import Operand, Runtime, over
 from dtypesweep.backends.gpu.scans import ScanLaunch
-from dtypesweep.backends.gpu.source import Program
+from dtypesweep.backends.gpu.source import Program, sources_digest
 from dtypesweep.backends.operators import (
     SCORE,
     Attend,
@@ -101,8 +102,6 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
         if device.target.matrix_cores:
             self.kernel_sets = "portable", "matrix"
         self._kernels = kernels or device.target.default_kernels
-        unproven = not (kernels or driver.trusts_matrix_cores)
-        self.needs_self_test = unproven and self._kernels == "matrix"
         if self.kernels not in self.kernel_sets:
             raise InputError(
                 f"{option('kernels', 'matrix')}: {device.target.name} has no matrix cores"
@@ -110,6 +109,10 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
         versions = driver.versions()
         warnings = driver.warnings(), driver.graph_warning(versions)
         self.identity = Identity(driver.vendor, describe(device), versions, *warnings, gpus)
+        if self._kernels == "matrix" and not (kernels or driver.trusts_matrix_cores):
+            # The system's release stands for the kernel driver, whose version HIP doesn't give.
+            machine = platform.node(), platform.release(), device
+            self.self_test_key = repr((*machine, versions, driver.compiler(), sources_digest()))
         self.flush_bytes = _flush_bytes(device)
         with ExitStack() as owned:
             self.runtime = Runtime(driver, device, lambda: self._masters.drop())

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from dtypesweep.backends.gpu import cache
+from dtypesweep.backends import cache
 from dtypesweep.backends.gpu.driver import Driver, Target
 from dtypesweep.backends.gpu.source import Program
 from dtypesweep.backends.gpu.worker import Crash, Worker

@@ -35,6 +35,8 @@ class Target:
     matrix_cores: str | None
     # The most warps that a block of linear_vector can have without running out of registers.
     most_warps: int = 8
+    # Whether linear_vector fetches a whole K-tile ahead even where that is several runs.
+    fetches_k_tiles: bool = False
     # How many 16-bit products its matrix cores do in the time of the portable kernels' one.
     matrix_gain: float = math.inf
 
@@ -57,6 +59,8 @@ class Device:
     memory_bytes: int
     cache_bytes: int
     processors: int
+    # Tells a card from its twins, whichever of them are visible.
+    pci_bus: int = 0
 
 
 @dataclass(frozen=True)

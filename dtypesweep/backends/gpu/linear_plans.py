@@ -106,6 +106,8 @@ def _light_warps(target: Target) -> int:
 def _vector(product: Product, target: Target, processors: int) -> TokenPlan:
     tiling = product.tiling
     row_tiles = most_tiles = 4 if tiling.run_words <= 6 else 2 if tiling.run_words <= 8 else 1
+    if target.fetches_k_tiles and tiling.run_codes < WARP:
+        row_tiles = most_tiles = most_tiles // 2 or 1
     least_blocks = processors * _LEAST_BUSY_SHARE
     while row_tiles > 1 and tiling.tiles * product.tokens < row_tiles * least_blocks:
         row_tiles //= 2
@@ -154,7 +156,7 @@ def _blocks(
 
 def _batch(product: Product, target: Target, processors: int) -> BlockPlan:
     run_words = product.tiling.run_words
-    row_tiles = 4 if run_words <= 4 else 2 if run_words <= 8 else 1
+    row_tiles = 4 if run_words <= 8 else 2 if run_words <= 16 else 1
     block = _FEW_TOKENS, K_TILE // WARP * row_tiles * TILE_ROWS
     program = product.program("linear_batch", ROW_TILES=row_tiles)
     # Eight waves on each processor.
@@ -205,7 +207,9 @@ def _matrix(product: Product, target: Target, processors: int) -> BlockPlan:
         Program.of("split_inputs", **layout, BY_EXPERT=int(product.experts > 0)),
         K_TILE * 2 * terms.input_terms + factor_bytes,
     )
-    plan = _blocks(program, product, block, BLOCK_THREADS, resident * processors)
+    # On CDNA a block is one wave for each SIMD, and it takes two to hide any latency.
+    wanted_blocks = resident * processors * target.wave // WARP
+    plan = _blocks(program, product, block, BLOCK_THREADS, wanted_blocks)
     return replace(plan, inputs=inputs)
 
 
@@ -238,6 +242,6 @@ def linear(
         return (_single if single else _vector)(product, target, processors)
     if kernels == "matrix":
         return _matrix(product, target, processors)
-    if product.experts or product.tokens < _TILED_SIDE:
+    if product.experts or product.tokens <= _TILED_SIDE - _FEW_TOKENS:
         return _batch(product, target, processors)
     return _tiled(product, processors)

@@ -39,8 +39,8 @@ def amd_target(name: str) -> Target:
     wave = 32 if re.fullmatch("gfx1...", chip) else 64
     for chips, cores, gain in _MATRIX_CORES:
         if re.fullmatch(chips, chip):
-            return Target("rocm", chip, wave, cores, matrix_gain=gain)
-    return Target("rocm", chip, wave, None)
+            return Target("rocm", chip, wave, cores, fetches_k_tiles=True, matrix_gain=gain)
+    return Target("rocm", chip, wave, None, fetches_k_tiles=True)
 
 
 def _loader_message(error: BaseException) -> str:
@@ -106,7 +106,7 @@ class RocmDriver(Driver):
         paired = target.wave == 32 and os.environ.get("GPU_ENABLE_WGP_MODE") != "0"
         processors = found.multiProcessorCount * (2 if paired else 1)
         sizes = found.totalGlobalMem, found.l2CacheSize, processors
-        return Device(index, found.name, target, bool(found.integrated), *sizes)
+        return Device(index, found.name, target, bool(found.integrated), *sizes, found.pciBusID)
 
     def versions(self) -> dict[str, str]:
         calls = {"hip_runtime": "hipRuntimeGetVersion", "hip_driver": "hipDriverGetVersion"}

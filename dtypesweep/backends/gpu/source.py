@@ -1,6 +1,7 @@
 """Kernel source: a file of kernels/, its headers written in, under the definitions of a variant."""
 
 import functools
+import hashlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +35,11 @@ class Program:
         lines = [f"#define {name} {value}\n" for name, value in definitions]
         (path,) = KERNEL_FOLDER.rglob(f"{self.file}.hip")
         return "".join(lines) + _expanded(path.relative_to(KERNEL_FOLDER).as_posix(), target.vendor)
+
+
+def sources_digest() -> str:
+    files = sorted(path for path in KERNEL_FOLDER.rglob("*") if path.is_file())
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import signal
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -47,18 +48,36 @@ class DeviceProcess:
     def send_request(self) -> None:
         with suppress(ConnectionError):  # `receive` says why it died
             self.connection.send(self._request)
+        self._heard = time.monotonic()
 
     def _add(self, row: CheckRow) -> None:
         self.rows.append(row)
         self._on_row(row)
 
+    @property
+    def patience_left(self) -> float:
+        return self._heard + self._request.timeout - time.monotonic()
+
+    def _during(self) -> str:
+        left = self._request.jobs[len(self.rows) :]
+        if not (left and self.device.device):
+            return ""
+        return f" during `{left[0][0].name}`; checks not run: {len(left)}"
+
     def _death(self) -> str:
         self._process.join(_EXIT_PATIENCE_SECONDS)
-        code, left = self._process.exitcode or 0, self._request.jobs[len(self.rows) :]
+        code = self._process.exitcode or 0
         ending = f"died ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
-        if not (left and self.device.device):
-            return f"its process {ending}"
-        return f"its process {ending} during `{left[0][0].name}`; checks not run: {len(left)}"
+        return f"its process {ending}{self._during()}"
+
+    def give_up_if_hung(self) -> bool:
+        """Says whether it did."""
+        if self.patience_left > 0 or self.connection.poll():
+            return False
+        self._process.kill()
+        seconds = self._request.timeout
+        self._add(device_error(self.device, f"hung: no progress for {seconds} s{self._during()}"))
+        return True
 
     def receive(self) -> bool:
         """Takes one message, and says whether more will come."""
@@ -66,6 +85,7 @@ class DeviceProcess:
             message = self.connection.recv()
         except (EOFError, OSError):
             message = self._death()
+        self._heard = time.monotonic()
         if isinstance(message, CheckedDevice):
             self.device = message
         elif isinstance(message, CheckRow):
@@ -81,7 +101,8 @@ class DeviceProcess:
 
     def close(self) -> None:
         self._process.kill()
-        self._process.join()
+        # One that is stuck in a driver may outlive even this.
+        self._process.join(_EXIT_PATIENCE_SECONDS)
         self.connection.close()
 
 
@@ -94,7 +115,10 @@ def run_side_by_side(processes: list[DeviceProcess]) -> None:
             process.send_request()
         running = list(processes)
         while running:
-            ready = wait([process.connection for process in running])
+            patience = min(process.patience_left for process in running)
+            ready = wait([process.connection for process in running], max(patience, 0))
             running = [
-                child for child in running if child.connection not in ready or child.receive()
+                child
+                for child in running
+                if (child.receive() if child.connection in ready else not child.give_up_if_hung())
             ]

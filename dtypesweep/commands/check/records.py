@@ -19,6 +19,8 @@ class CheckRequest:
     backend_request: BackendRequest
     iterations: int = 2
     dump_to: Path | None = None
+    # The seconds that a device's own process may go without finishing a check.
+    timeout: int = 300
 
 
 def device_label(backend: str, index: object) -> str:

@@ -141,7 +141,8 @@ def run_checks(
     """A dump runs on the kernels that the request names, else on its own, else on the default."""
     jobs, backend_request, iterations = request.jobs, request.backend_request, request.iterations
     report = CheckReport(settings={"iterations": iterations})
-    with running(report, backend_request) as backend:
+    # Faults are what this looks for, so it must not fall back around them.
+    with running(report, backend_request, self_test=False) as backend:
         if backend is None:
             return report
         available = backend.kernel_sets

@@ -28,14 +28,16 @@ _LINEAR_SHAPES = (
     ("portable", ODD_GROUP, 3, 37, 2300),
     ("portable", "tensor", 2, 33, 31),
     ("portable", "group:128", 131, 129, 161),
-    ("portable", ODD_GROUP, 19, 135, 1100),
-    ("portable", ODD_GROUP, 129, 15, 1100),
+    ("portable", ODD_GROUP, 9, 63, 1100),
     ("matrix", "group:128", 17, 263, 1100),
     ("matrix", "group:128", 65, 257, 161),
     ("matrix", "group:128", 33, 31, 1000),
     ("matrix", "group:32", 5, 65, 1000),
     ("matrix", ODD_GROUP, 33, 31, 1000),
 )
+# (tokens, rows, columns) for the variants that those miss: linear_vector's on the largest chips,
+# linear_batch's with several blocks, and linear_tiled's when it is split.
+_PORTABLE_SHAPES = (8, 1143, 1030), (8, 573, 1030), (19, 135, 300), (129, 15, 1100)
 # (scale, tokens, rows, columns, style) for linear_single, which takes large matrices of few bits.
 _SINGLE_SHAPES = ("group:128", 2, 1063, 4700, "range"), (ODD_GROUP, 1, 1029, 300, "residual")
 # Rows as long as real models have, along which rounding errors of one sign would add up.
@@ -83,6 +85,9 @@ def _cases(dtype: DType, first: bool) -> Iterator[Case]:
         for style in "residual", "range":
             sizes = {"tokens": tokens, "rows": rows, "columns": columns, style: True}
             yield dtype_case("linear", dtype, scale, kernels, **sizes)
+    for tokens, rows, columns in _PORTABLE_SHAPES[dtype.bits > 16 :]:
+        sizes = {"tokens": tokens, "rows": rows, "columns": columns}
+        yield dtype_case("linear", dtype, ODD_GROUP, "portable", **sizes)
     for scale, tokens, rows, columns, style in _SINGLE_SHAPES if dtype.bits <= 4 else ():
         sizes = {"tokens": tokens, "rows": rows, "columns": columns, style: True}
         yield dtype_case("linear", dtype, scale, "matrix", **sizes)

@@ -10,9 +10,6 @@
 
 // A thread stages one column.
 constexpr int THREADS = K_TILE;
-#ifndef RESIDENT
-#define RESIDENT 2
-#endif
 constexpr int BLOCK_TOKENS = 16;
 constexpr int WARP_ROWS = ROW_TILES * TILE_ROWS, BLOCK_ROWS = THREADS / WARP * WARP_ROWS;
 constexpr int RUN_SEGMENTS = (RUN + SEGMENT - 1) / SEGMENT;
@@ -74,7 +71,7 @@ DEVICE void add_halves(const float* sums, int lanes, float (&half)[COUNT]) {
   }
 }
 
-KERNEL(THREADS, RESIDENT)
+KERNEL(THREADS, 2)
 linear_batch(Packed matrix, View x, Epilogue finish, Experts experts, int tokens,
              int k_tiles_per_split) {
   __shared__ StagedQuarter staged[QUARTERS];

@@ -21,7 +21,9 @@ constexpr int ROW_TILES = 1, WEIGHT_TERMS = 1;
 #include "operators/linear/row_finish.h"
 #include "operators/linear/weight_terms.h"
 
-constexpr int DEPTH = SPARE_REGISTERS >= 32 ? 3 : 1;
+// Scales of several words leave registers for fewer K-tiles.
+constexpr bool BULKY_SCALES = Scaling::HAS_UNIT || (Format::OFFSET && !Scaling::STORES_OFFSETS);
+constexpr int DEPTH = SPARE_REGISTERS < 32 ? 1 : BULKY_SCALES ? 2 : 3;
 constexpr int MOST_TILES = 8;
 constexpr int COLUMNS = QUARTERS * INPUT_TERMS;
 constexpr int QUARTER_COLUMNS = TILE_TOKENS / QUARTERS;
@@ -86,9 +88,25 @@ DEVICE Inputs inputs_of_slice(const StagedKTile& staged, int slice) {
   return arrange_inputs(fragments);
 }
 
-DEVICE void add_k_tile(const Fetched& fetched, const StagedKTile& staged, float* sums) {
-  WaveWeights weights;
-  weights.take(fetched);
+// A K-tile on its way from memory. On NVIDIA, scales of two levels measured quicker decoded at
+// once, as they then take half the registers.
+struct Ahead {
+  static constexpr bool DECODED = Scaling::HAS_UNIT && OVERLAPS_NARROW_LOADS;
+  Fetched fetched;
+  WaveWeights decoded;
+
+  DEVICE void fetch(const WaveRows& rows, u32 k_tile, LoadOrder order) {
+    rows.fetch(k_tile, fetched, order);
+    if (DECODED) decoded.take(fetched);
+  }
+
+  DEVICE const WaveWeights& weights() {
+    if (!DECODED) decoded.take(fetched);
+    return decoded;
+  }
+};
+
+DEVICE void add_k_tile(const WaveWeights& weights, const StagedKTile& staged, float* sums) {
   UNROLL for (int segment = 0; segment < SEGMENTS; ++segment) {
     float partial[TILE_SUMS] = {};
     UNROLL for (int first = segment * SEGMENT; first < (segment + 1) * SEGMENT; first += SLICE) {
@@ -123,8 +141,9 @@ linear_single(Packed matrix, View x, Epilogue epilogue, ConvOperands conv, Exper
 
   admit_next_kernel();
   const WaveRows rows(matrix, first_row + wave / splits * WAVE_ROWS);
-  Fetched ahead[DEPTH];
-  UNROLL for (int i = 0; i < DEPTH; ++i) rows.fetch(smaller(first + i, end - 1), ahead[i]);
+  Ahead ahead[DEPTH];
+  UNROLL for (int i = 0; i < DEPTH; ++i) ahead[i].fetch(rows, smaller(first + i, end - 1),
+                                                        BEFORE_NEXT_WAIT);
   const u32 row = threadIdx.x;
   const RowFinish finish = {epilogue, conv, (int)token, (int)(first_row + row)};
   const bool has_row = row < block_rows && finish.row < matrix.rows;
@@ -152,8 +171,8 @@ linear_single(Packed matrix, View x, Epilogue epilogue, ConvOperands conv, Exper
   NO_UNROLL for (u32 k_tile = first; k_tile < end; k_tile += DEPTH) {
     UNROLL for (int i = 0; i < DEPTH; ++i) {
       if (k_tile + i >= end) break;
-      add_k_tile(ahead[i], staged[k_tile + i], sums);
-      if (k_tile + i + DEPTH < end) rows.fetch(k_tile + i + DEPTH, ahead[i], ANY_TIME);
+      add_k_tile(ahead[i].weights(), staged[k_tile + i], sums);
+      if (k_tile + i + DEPTH < end) ahead[i].fetch(rows, k_tile + i + DEPTH, ANY_TIME);
     }
   }
   store_row_totals(sums, wave_sums[wave]);

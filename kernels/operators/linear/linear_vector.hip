@@ -1,5 +1,5 @@
 // Linear for a few tokens, bound by reading the weights. A block takes one token and ROW_TILES
-// tiles. Its warps take the K-tiles in turn, a thread to a slot, and fetch one run ahead.
+// tiles. Its warps take the K-tiles in turn, a thread to a slot, and fetch ahead.
 
 #include "common/portable.h"
 #include "common/activations.h"
@@ -14,25 +14,17 @@ constexpr int QUARTER_STRIDE = QUARTER + 4;
 // Scaling a sum is cheaper than scaling each weight, but a wide level times an input can overflow.
 constexpr bool SCALE_SUMS = Format::SCALED && BITS <= NARROW_BITS;
 
+// AMD's compiler keeps the loads ahead only if there is one group of them in the loop.
+constexpr int RUNS_AHEAD = SKIPS_LOADS ? 1 : RUNS_PER_K_TILE;
+
 struct alignas(16) Four {
   float at[4];
 };
 
-// Scales are decoded when they are used, so that nothing waits for their loads. On NVIDIA, those
-// with offsets measured quicker decoded at once, as they then take half the registers.
-constexpr bool DECODE_AT_ONCE = Format::OFFSET && OVERLAPS_NARROW_LOADS;
-
-struct HeldScales {
-  Scaling::Stored stored;
-  Affine decoded;
-
-  DEVICE void hold(Scaling::Stored fetched) { decoded = Scaling::decode(stored = fetched); }
-  DEVICE Affine affine() const { return DECODE_AT_ONCE ? decoded : Scaling::decode(stored); }
-};
-
+// Scales are decoded when they are used, so that nothing waits for their loads.
 struct Fetched {
-  Run runs[ROW_TILES];
-  HeldScales scales[ROW_TILES][SEGMENTS];
+  Run runs[ROW_TILES][RUNS_AHEAD];
+  Scaling::Stored scales[ROW_TILES][SEGMENTS];
 };
 
 DEVICE void accumulate(const Fetched& weights, int run, const float* inputs, float* sums) {
@@ -41,7 +33,7 @@ DEVICE void accumulate(const Fetched& weights, int run, const float* inputs, flo
     const int segment = (run * RUN + first) / SEGMENT;
     Affine affines[ROW_TILES];
     UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
-      affines[tile] = weights.scales[tile][segment].affine();
+      affines[tile] = Scaling::decode(weights.scales[tile][segment]);
     }
     float partial[ROW_TILES] = {}, input_sum = 0.0f;
     UNROLL for (int i = first; i < first + SPAN; i += 4) {
@@ -50,7 +42,7 @@ DEVICE void accumulate(const Fetched& weights, int run, const float* inputs, flo
       UNROLL for (int j = 0; j < 4; ++j) {
         input_sum += four.at[j];
         UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
-          const Run& codes = weights.runs[tile];
+          const Run& codes = weights.runs[tile][run % RUNS_AHEAD];
           const Affine affine = affines[tile];
           const float weight =
               SCALE_SUMS ? codes.centred(i + j, affine.zero()) : affine(codes.level(i + j));
@@ -87,10 +79,12 @@ linear_vector(Packed matrix, View x, Epilogue epilogue, ConvOperands conv, Exper
   Fetched next;
   auto fetch_weights = [&](int k_tile, int run) {
     UNROLL for (int tile = 0; tile < ROW_TILES; ++tile) {
-      next.runs[tile] = rows[tile].run(k_tile * RUNS_PER_K_TILE + run);
+      UNROLL for (int i = 0; i < RUNS_AHEAD; ++i) {
+        next.runs[tile][i] = rows[tile].run(k_tile * RUNS_PER_K_TILE + run + i);
+      }
       UNROLL for (int s = 0; s < SEGMENTS && run == 0; ++s) {
         const int column = k_tile * K_TILE + quarter * QUARTER + s * SEGMENT;
-        next.scales[tile][s].hold(rows[tile].stored_scales(column));
+        next.scales[tile][s] = rows[tile].stored_scales(column);
       }
     }
   };
@@ -100,7 +94,8 @@ linear_vector(Packed matrix, View x, Epilogue epilogue, ConvOperands conv, Exper
     const float* start = inputs + k_tile * K_TILE;
     const int left = matrix.columns - k_tile * K_TILE - lane;
     UNROLL for (int q = 0; q < QUARTERS; ++q) {
-      next_inputs[q] = q * QUARTER < left ? start[q * QUARTER] : 0.0f;
+      const int offset = index_to_fetch(q * QUARTER, left);
+      next_inputs[q] = !SKIPS_LOADS || offset < left ? start[offset] : 0.0f;
     }
   };
 
@@ -120,20 +115,23 @@ linear_vector(Packed matrix, View x, Epilogue epilogue, ConvOperands conv, Exper
   for (int k_tile = warp; k_tile < matrix.k_tiles; k_tile += warps) {
     sync_warp();
     UNROLL for (int q = 0; q < QUARTERS; ++q) {
-      staged[warp][q * QUARTER_STRIDE + lane] = next_inputs[q];
+      const bool was_edge = !SKIPS_LOADS && k_tile * K_TILE + q * QUARTER + lane >= matrix.columns;
+      staged[warp][q * QUARTER_STRIDE + lane] = was_edge ? 0.0f : next_inputs[q];
     }
     sync_warp();
     const int following = index_to_fetch(k_tile + warps, matrix.k_tiles);
-    UNROLL for (int run = 0; run < RUNS_PER_K_TILE; ++run) {
+    UNROLL for (int run = 0; run < RUNS_PER_K_TILE; run += RUNS_AHEAD) {
       const Fetched weights = next;
-      if (run + 1 < RUNS_PER_K_TILE) {
-        fetch_weights(k_tile, run + 1);
-      } else if (following < matrix.k_tiles) {
+      if (run + RUNS_AHEAD < RUNS_PER_K_TILE) {
+        fetch_weights(k_tile, run + RUNS_AHEAD);
+      } else if (!SKIPS_LOADS || following < matrix.k_tiles) {
         fetch_weights(following, 0);
         fetch_inputs(following);
       }
       fix_order();
-      accumulate(weights, run, &staged[warp][quarter * QUARTER_STRIDE], sums);
+      UNROLL for (int i = run; i < run + RUNS_AHEAD; ++i) {
+        accumulate(weights, i, &staged[warp][quarter * QUARTER_STRIDE], sums);
+      }
       fix_order();
     }
   }

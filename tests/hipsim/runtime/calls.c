@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "devices.h"
 #include "report.h"
@@ -64,6 +65,7 @@ int count_call(const char* function, int usual_error) {
   if (device && atoi(device) != current_device()) return 0;
   if (injection.nth && ++injection.seen != injection.nth) return 0;
   tally(TALLY_INJECTED, function);
+  while (injection.code == -2) pause();
   if (injection.code < 0) abort();
   return injection.code ? injection.code : usual_error;
 }

@@ -17,6 +17,7 @@ static const Device kModels[] = {
     {"gfx906:sramecc+:xnack-", 64, 9, 0},
     {"gfx90a:sramecc+:xnack-", 64, 9, 0},
     {"gfx942:sramecc+:xnack-", 64, 9, 4},
+    {"gfx950:sramecc+:xnack-", 64, 9, 5},
     {"gfx1030", 32, 10, 3},
     {"gfx1100", 32, 11, 0},
     {"gfx1151", 32, 11, 5, .integrated = true},

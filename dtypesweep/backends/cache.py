@@ -1,4 +1,4 @@
-"""Code objects on disk. An entry that is damaged, or cannot be written, is only a miss."""
+"""Code objects and verdicts on disk. An entry that is damaged or unwritable is only a miss."""
 
 import hashlib
 import os
