@@ -18,7 +18,7 @@ from typing import Any
 from dtypesweep.backends.operators import ScanSizes
 
 ROWS, COLUMNS = 16384, 4096
-BLOCK_FORMATS = "q4_k", "q6_k", "q8_0"
+BLOCK_FORMATS = "q4_k", "nvfp4", "q6_k", "q8_0", "nf4"
 # (dtype, tokens) of the linears that are set against Humming's.
 HUMMING_LINEARS = ("int4", 1), ("int2", 1), ("int4", 16), ("int4", 128), ("int4", 2048)
 # (name, heads, length, Triton's precisions). Mamba's prefill is not in Triton.
@@ -28,6 +28,8 @@ SCANS = (
     ("Mamba's step", None, 1, ("ieee",)),
 )
 CHANNELS = 5120
+MODELS = dict.fromkeys(("mamba2-2.7b", "mamba-2.8b"), "int4,fp8e4m3,bfloat16")
+MODELS["granite-4.0-h-tiny"] = "int4"
 
 Row = dict[str, Any]
 Measured = tuple[float, float]
@@ -148,23 +150,28 @@ def every_dtype(folder: Path, float32_seconds: float) -> None:
 
 
 def block_formats(folder: Path) -> None:
-    rows = bench_linear(folder / "blocks.json", ",".join(BLOCK_FORMATS), "1").values()
-    lines = [
-        [
-            row["dtype"],
-            duration(row["seconds"]),
-            f"{row['gb_per_second']:.0f}",
-            f"{row['bandwidth_share']:.0%}",
-        ]
-        for row in rows
-    ]
-    table("dtype | 1 token | GB/s | Of peak", lines)
+    names = "int4", *BLOCK_FORMATS
+    at = bench_linear(folder / "blocks.json", ",".join(names), "1,16,2048")
+    lines = []
+    for name in names:
+        cells = [name, duration(at[name, 1]["seconds"]), f"{at[name, 1]['bandwidth_share']:.0%}"]
+        for tokens in 16, 2048:
+            seconds = at[name, tokens]["seconds"]
+            cells += [duration(seconds), f"{seconds / at['int4', tokens]['seconds']:.2f}×"]
+        lines.append(cells)
+    table("dtype | 1 token | Of peak | 16 tokens | Over int4 | 2048 tokens | Over int4", lines)
+
+
+def portable(folder: Path) -> None:
+    rows = bench_linear(folder / "portable.json", "int4", "16,64,2048", "--kernels", "portable")
+    times = (f"{tokens} tokens {duration(row['seconds'])}" for (_, tokens), row in rows.items())
+    print(f"\nint4 with the portable kernels: {', '.join(times)}", flush=True)
 
 
 def models(folder: Path) -> None:
     lines = []
-    for model in "mamba2-2.7b", "mamba-2.8b":
-        options = "--model", model, "--seq-len", 2048, "--dtype", "int4,fp8e4m3,bfloat16"
+    for model, dtypes in MODELS.items():
+        options = "--model", model, "--seq-len", 2048, "--dtype", dtypes
         rows = dtypesweep(folder / f"{model}.json", "bench", *options)
         for prefill, decode in zip(rows[::2], rows[1::2], strict=True):
             times = [duration(row["seconds"]) for row in (prefill, decode)]
@@ -189,6 +196,7 @@ def main(folder: Path) -> None:
     comparison(folder, peers)
     every_dtype(folder, peers[FLOAT32][0])
     block_formats(folder)
+    portable(folder)
     models(folder)
     whole_command(folder)
 
