@@ -87,6 +87,8 @@ class GenericBackend(GenericOperators[T, M]):
     computes_on_host = False
     # A layer's experts are mounted together up to this size, and beyond it one at a time.
     expert_bytes = 0
+    # They then take only as many tokens at once as keep their activations within this.
+    expert_activation_bytes = 1 << 26
     # Set if its matrix kernels need a self-test: text that changes whenever the verdict might.
     self_test_key: str | None = None
 

@@ -56,8 +56,10 @@ def catalogue(target: Target, storages: Iterable[Storage]) -> dict[Program, str 
     """Lists every program that the published models need, with the first dtype that uses it."""
     shapes = [_STREAM, *(shape for operator in OPERATORS.values() for shape in operator.shapes)]
     programs = dict.fromkeys(programs_for(shapes, target, _PROCESSORS, "portable"))
-    for storage in storages:
+    for index, storage in enumerate(storages):
         shapes = [s for operator in OPERATORS.values() for s in operator.dtype_shapes(storage)]
+        if index == 0:
+            shapes += (s for operator in OPERATORS.values() for s in operator.rare_shapes(storage))
         for program in programs_for(shapes, target, _PROCESSORS, "portable"):
             decodes = "FORMAT" in dict(program.definitions)
             programs.setdefault(program, storage.dtype.name if decodes else None)

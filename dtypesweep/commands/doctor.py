@@ -9,7 +9,7 @@ from dtypesweep.backends.select import open_named
 from dtypesweep.backends.survey import VendorSurvey
 from dtypesweep.backends.vendors import BACKENDS, is_gpu
 from dtypesweep.commands.outcome import ROW_ERRORS, Outcome, describe_error
-from dtypesweep.errors import BackendUnavailable
+from dtypesweep.errors import BackendUnavailable, collecting_warnings
 from dtypesweep.measure.request import WorkloadRequest
 from dtypesweep.measure.smoke import SmokeWorkload, smoke_verdict
 from dtypesweep.models.mounted import MountedWeights
@@ -100,6 +100,7 @@ def doctor() -> DoctorReport:
     if not (os.path.isdir(existing) and os.access(existing, os.W_OK)):
         report.warnings.append(f"{folder} cannot be written: set DTYPESWEEP_CACHE to a folder")
     for name in BACKENDS:
-        report.results += _examine(name, report)
+        with collecting_warnings(report.warnings):
+            report.results += _examine(name, report)
     report.complete = True
     return report

@@ -75,12 +75,13 @@ class MountedWeights:
                     self._origins.pop(id(self.matrices.pop(name, None)), None)
 
     @contextmanager
-    def holding_layer(self, index: int) -> Iterator[None]:
-        """Experts that don't fit together are left out, to be mounted as tokens need them."""
+    def holding_layer(self, index: int, stacked: bool = True) -> Iterator[None]:
+        """Experts are left to be mounted as tokens need them, unless `stacked` and they fit."""
         master, outer = self.model.master, self.stacks
         names = master.layer(index).values()
         of_experts = {name for name in names if master.spec(name).expert is not None}
-        fit = sum(map(self.model.tensor_bytes, of_experts)) <= self.backend.expert_bytes
+        size = sum(map(self.model.tensor_bytes, of_experts))
+        fit = stacked and size <= self.backend.expert_bytes
         with self.holding(name for name in names if fit or name not in of_experts):
             try:
                 self.stacks = outer or (self._stacks_of_layer(index) if fit else {})

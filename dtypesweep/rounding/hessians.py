@@ -111,7 +111,7 @@ def hessians_by_layer(backend: Backend, master: Master, inputs: Array) -> Hessia
             network.embed(backend, backend.upload(inputs.reshape(-1, 1)), x)
         chunks = Schedule.of(backend, architecture, inputs.shape[0], inputs.shape[1], None).chunks
         for index, layer in enumerate(architecture.layers):
-            with mounted.holding_layer(index):
+            with mounted.holding_layer(index, stacked=False):
                 tap = _Tap(mounted, [*master.layer(index).values()])
                 for sublayer in layer:
                     _run_chunks(tap, mounted, index, sublayer, x, chunks)

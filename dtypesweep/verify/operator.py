@@ -39,6 +39,8 @@ class Operator:
     # What published models need compiled: always, and for a dtype.
     shapes: Sequence[Shape] = ()
     dtype_shapes: Callable[[Storage], Iterable[Shape]] = lambda storage: ()
+    # And for the first dtype alone, since few models need them and each dtype adds seconds.
+    rare_shapes: Callable[[Storage], Iterable[Shape]] = lambda storage: ()
     # What a case needs compiled, if that is not `shapes`.
     case_shapes: Callable[[Case], Sequence[Shape]] | None = None
 

@@ -41,7 +41,7 @@ def _first_failure(backend: Backend) -> str:
         return f"its process died: {signal.strsignal(-child.returncode)}"
     if child.returncode:
         raise BackendError(f"its process exited with {child.returncode}")
-    reply = json.loads(output)
+    reply = json.loads(output.rpartition(b"\n")[2])
     if "error" in reply:
         raise BackendError(reply["error"])
     return str(reply["failure"])
@@ -58,10 +58,11 @@ def with_proven_kernels(backend: Backend) -> Backend:
         if not verdict:
             return backend.with_kernels(FASTEST)
         problem = f"failed their self-test ({verdict.decode()})"
-    except (BackendError, OSError) as error:
-        problem = f"could not be tested ({error})"
+        cure = f"; to test again, delete {cache.cache_folder() / key}"
+    except (BackendError, OSError, ValueError) as error:
+        problem, cure = f"could not be tested ({error})", ""
     warn(
         f"this GPU's matrix cores {problem}, so the slower portable kernels are used; "
-        f"`dtypesweep check` shows more, and {option('kernels', 'matrix')} uses them anyway"
+        f"`dtypesweep check` shows more, and {option('kernels', 'matrix')} uses them anyway{cure}"
     )
     return backend.with_kernels("portable")

@@ -13,6 +13,7 @@ _LINEARS = (
     ("int4", "group:128", 65, 70, 300),
     ("q4_k", "group:32", 17, 40, 512),
     ("q8_0", "group:32", 3, 16, 8192),
+    ("q4_1", "group:32", 5, 20, 256),
     ("float32", None, 33, 31, 200),
     ("uint4", "group:48", 1, 1029, 200),
 )
@@ -50,7 +51,7 @@ def _first_failure(vendor: str, device: int) -> str:
 
 
 def _main(vendor: str, device: str) -> None:
-    # Whatever the runtime prints must stay out of the reply.
+    # Whatever the runtime prints must stay out of the reply, which is the last line.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     prepare_process()
@@ -59,7 +60,7 @@ def _main(vendor: str, device: str) -> None:
     except DtypesweepError as error:
         reply = {"error": str(error)}
     with replies:
-        json.dump(reply, replies)
+        replies.write(f"\n{json.dumps(reply)}")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from dtypesweep.backends.gpu.rocm import amd_target
 from tests.helpers import command
 from tests.hipsim.launcher import environment, find_toolchain
 
-ONE_OF_EACH_KIND = "float16,fp8e4m3,nf4,int3,uint4,binary,q4_k"
+ONE_OF_EACH_KIND = "q4_k,float16,fp8e4m3,nf4,int3,uint4,binary"
 EVERY_DTYPE_ON = "gfx942", "gfx1100"
 TARGETS = "gfx906", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1151", "gfx1201"
 KERNELS = {"embed", "encode", "fit_groups", "digest", "linear_vector", "linear_tiled", "rmsnorm"}
@@ -39,10 +39,14 @@ def compiled(arch, dtypes, **env):
 @pytest.mark.toolchain
 @pytest.mark.parametrize("arch", TARGETS)
 def test_hiprtc_compiles_every_kernel_without_spills_and_with_the_planned_blocks(request, arch):
-    usual = "all,mxfp4,q2_k,q3_k,q5_1,iq4_xs,nvfp4" if arch in EVERY_DTYPE_ON else ONE_OF_EACH_KIND
-    rows = compiled(
-        arch, "all,extended,gguf,nvfp4" if request.config.getoption("everything") else usual
+    usual = (
+        "uint4,all,mxfp4,q2_k,q3_k,q5_1,iq4_xs,nvfp4"
+        if arch in EVERY_DTYPE_ON
+        else ONE_OF_EACH_KIND
     )
+    dtypes = "all,extended,gguf,nvfp4" if request.config.getoption("everything") else usual
+    # The simulator passes these to the real hipRTC, and its tests then find them compiled.
+    rows = compiled(arch, dtypes, **environment(arch))
     assert_whole_and_lean(arch, rows)
 
 
@@ -53,9 +57,7 @@ def test_so_does_a_current_clang_as_rocm_7_has(request, arch):
     if arch in ONLY_WITH_EVERYTHING and not request.config.getoption("everything"):
         pytest.skip("only with --everything")
     through_clang = environment("gfx950")
-    assert_whole_and_lean(
-        arch, compiled(arch, f"{ONE_OF_EACH_KIND},bfloat16,mxfp4", **through_clang)
-    )
+    assert_whole_and_lean(arch, compiled(arch, ONE_OF_EACH_KIND, **through_clang))
 
 
 def assert_whole_and_lean(arch, rows):

@@ -121,6 +121,22 @@ def test_experts_give_the_same_together_as_in_turn(
     assert together.probes == pytest.approx(in_turn.probes, abs=tolerance * in_turn.output_norm)
 
 
+def test_experts_take_tokens_in_turns_where_their_activations_would_not_fit(monkeypatch, tmp_path):
+    model, taken, right = save_hybrid("granite-experts", tmp_path), [], CpuBackend.add_experts
+    whole = one_row(model)
+
+    def add_experts(self, *arguments):
+        taken.append(len(arguments[-1]))
+        right(self, *arguments)
+
+    monkeypatch.setattr(CpuBackend, "add_experts", add_experts)
+    monkeypatch.setattr(CpuBackend, "expert_bytes", 1 << 30)
+    monkeypatch.setattr(CpuBackend, "expert_activation_bytes", 50_000)
+    in_turns = one_row(model)
+    assert (in_turns.status, 1 < max(taken) < 40) == ("pass", True)
+    assert in_turns.probes == pytest.approx(whole.probes, abs=1e-5 * whole.output_norm)
+
+
 def test_wrong_wiring_is_seen(monkeypatch, tmp_path, extent):
     monkeypatch.setattr(attention, "Rotary", lambda *sizes, base, scaling: Rotary(*sizes))
     row = one_row(save_hybrid("llama", tmp_path))

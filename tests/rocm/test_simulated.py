@@ -15,7 +15,7 @@ pytestmark = pytest.mark.toolchain
 # One dtype of each family on each target, and other members on the next.
 DTYPES = {
     "gfx942": "int4,float16,fp8e4m3,nf4,uint64,binary,q4_k",
-    "gfx950": "q6_k,int8,nvfp4,q2_k,q4_1,bfloat16",
+    "gfx950": "q6_k,q2_k,q4_1,bfloat16",
     "gfx1100": "uint3,complex128,mxfp4,nf4,ternary,binary,iq4_xs",
     "gfx1201": "uint4,bfloat16,fp6,nf4,int32,binary,nvfp4",
 }

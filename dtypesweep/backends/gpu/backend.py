@@ -120,6 +120,7 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
             self._masters = Masters(self.runtime)
             owned.callback(self._masters.drop)
             self.expert_bytes = int(driver.free_bytes() * _EXPERTS_SHARE_OF_MEMORY)
+            self.expert_activation_bytes = self.expert_bytes // 4
             self._owned = owned.pop_all()
         self._launch = self.runtime.launch
 

@@ -29,7 +29,7 @@ _ABSENT = ("CUDA_ERROR_NO_DEVICE", "CUDA_ERROR_STUB_LIBRARY")
 
 def nvidia_target(name: str) -> Target:
     matrix_cores = "mma" if int(name.removeprefix("sm_")) >= 80 else None
-    return Target("cuda", name, 32, matrix_cores, most_warps=16)
+    return Target("cuda", name, 32, matrix_cores, most_warps=16, most_batch_tiles=4)
 
 
 def _bindings(name: str) -> Any:

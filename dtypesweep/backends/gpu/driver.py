@@ -35,6 +35,8 @@ class Target:
     matrix_cores: str | None
     # The most warps that a block of linear_vector can have without running out of registers.
     most_warps: int = 8
+    # Likewise, the most tiles of rows that a thread of linear_batch can have.
+    most_batch_tiles: int = 3
     # Whether linear_vector fetches a whole K-tile ahead even where that is several runs.
     fetches_k_tiles: bool = False
     # How many 16-bit products its matrix cores do in the time of the portable kernels' one.

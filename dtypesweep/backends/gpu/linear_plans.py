@@ -156,7 +156,7 @@ def _blocks(
 
 def _batch(product: Product, target: Target, processors: int) -> BlockPlan:
     run_words = product.tiling.run_words
-    row_tiles = 4 if run_words <= 8 else 2 if run_words <= 16 else 1
+    row_tiles = target.most_batch_tiles if run_words <= 8 else 2 if run_words <= 16 else 1
     block = _FEW_TOKENS, K_TILE // WARP * row_tiles * TILE_ROWS
     program = product.program("linear_batch", ROW_TILES=row_tiles)
     # Eight waves on each processor.

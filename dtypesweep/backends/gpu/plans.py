@@ -15,7 +15,7 @@ _CHUNKED_STATES = range(33, 257)
 _LANE_STATES = 4
 # Of one processor.
 _SIMDS = 4
-_CDNA_SHARED_BYTES = 64 << 10
+_GFX9_SHARED_BYTES = 64 << 10
 _FUSED_STATES = 32
 _FUSED_SEQUENCES = 16
 BLOCK_THREADS = 256
@@ -85,18 +85,18 @@ def scan(
 ) -> Plan:
     """`size` is the groups of every sequence, and the channels of one."""
     groups, group_channels = size
-    # On CDNA a channel gets more threads if some SIMDs would otherwise have no wave. Elsewhere that
+    # On gfx9 a channel gets more threads if some SIMDs would otherwise have no wave. Elsewhere that
     # would halve the span, and cost more than it gained.
-    is_cdna = target.wave == 64
-    spread = is_cdna and 8 * groups * group_channels < _SIMDS * processors * target.wave
+    is_gfx9 = target.wave == 64
+    spread = is_gfx9 and 8 * groups * group_channels < _SIMDS * processors * target.wave
     lanes = min(16 if states > 128 or spread else 8, 1 << (states - 1).bit_length())
     channels = max(16, 128 // lanes)
     # Shared memory holds a span of every thread's outputs, of the steps, and of B and C.
     token_bytes = 4 * lanes * channels + 8 * channels + 8 * ceil_div(states, lanes) * lanes
     span = 4 * lanes if states <= 32 else 16 if states <= 128 else 4
-    # CDNA's must hold two waves for each SIMD.
+    # gfx9's must hold two waves for each SIMD.
     waves = lanes * channels // target.wave
-    while is_cdna and span * token_bytes * 2 * _SIMDS > _CDNA_SHARED_BYTES * waves:
+    while is_gfx9 and span * token_bytes * 2 * _SIMDS > _GFX9_SHARED_BYTES * waves:
         span //= 2
     sizes = {"STATE": states, "LANES": lanes, "CHANNELS": channels, "SPAN": span}
     program = Program.of("scan", **sizes, SHARED_DECAY=int(shared_decay))

@@ -101,8 +101,9 @@ class DeviceProcess:
 
     def close(self) -> None:
         self._process.kill()
-        # One that is stuck in a driver may outlive even this.
         self._process.join(_EXIT_PATIENCE_SECONDS)
+        # One that is stuck in a driver outlives even that, and Python would wait for it at exit.
+        multiprocessing.process._children.discard(self._process)  # type: ignore[attr-defined]
         self.connection.close()
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from dtypesweep.backends.operators import Choices, Tensor
 from dtypesweep.models.blocks import mlp
 from dtypesweep.models.blocks.parts import BlockRun
+from dtypesweep.parallel import spans
 from dtypesweep.spec.blocks import Experts
 
 
@@ -24,6 +25,28 @@ class _EveryExpert(BlockRun):
             inputs = self.weights.rounded_inputs(self.ops, x, example)
             self.ops.linear_by_expert(inputs, stack, self.experts, out)
         return out
+
+
+def _add_together(
+    run: BlockRun,
+    block: Experts,
+    x: Tensor,
+    choices: Choices[Tensor],
+    start: Tensor | None,
+    total: Tensor,
+) -> None:
+    ops, chosen, prefix = run.ops, block.routing.chosen, f"{run.prefix}.experts.*"
+    shapes = (spec.shape for spec in block.expert.tensors(x.shape[1]).values() if spec.swept)
+    # Each matrix's outputs, and its inputs as they are rounded and then split into terms.
+    token_bytes = chosen * sum(4 * outputs + 10 * inputs for outputs, inputs in shapes)
+    at_once = max(1, run.weights.backend.expert_activation_bytes // token_bytes)
+    for tokens in spans(x.shape[0], at_once):
+        pairs = slice(tokens.start * chosen, tokens.stop * chosen)
+        own = Choices(choices.shares[tokens, :], choices.experts[pairs, :])
+        with ops.scope():
+            every = _EveryExpert(ops, run.weights, prefix, experts=own.experts)
+            y = mlp.forward(every, block.expert, x[tokens, :], None)
+            ops.add_experts(y, own, None if start is None else start[tokens, :], total[tokens, :])
 
 
 def _add_in_turn(run: BlockRun, block: Experts, x: Tensor, shares: Tensor, total: Tensor) -> None:
@@ -47,8 +70,7 @@ def forward(run: BlockRun, block: Experts, x: Tensor, residual: Tensor | None) -
     start = None if block.latent else residual
     total = ops.empty(*inputs.shape) if start is None else start
     if run.weights.stacks and ops.takes_stacks:
-        every = _EveryExpert(ops, run.weights, f"{run.prefix}.experts.*", experts=choices.experts)
-        ops.add_experts(mlp.forward(every, block.expert, inputs, None), choices, start, total)
+        _add_together(run, block, inputs, choices, start, total)
     else:
         if start is None:
             ops.zero(total)

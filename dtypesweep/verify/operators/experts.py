@@ -152,6 +152,6 @@ OPERATOR = Operator(
     make=_make,
     run=_run,
     dtype_cases=_cases,
-    dtype_shapes=_published,
+    rare_shapes=_published,
     case_shapes=_shapes,
 )

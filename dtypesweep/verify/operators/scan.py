@@ -107,6 +107,13 @@ def make(case: Case, random: Generator) -> Arrays:
     if case.sizes.get("faint"):
         arrays |= {name: arrays[name] + FAINT for name in ("delta", "gate")}
         arrays |= {name: np.zeros_like(arrays[name]) for name in ("state", "skip")}
+    if case.sizes.get("uneven"):
+        # Far outside float16's range, and by factors that differ between tokens and between states.
+        by_state, by_token = (np.geomspace(1, 1e4, n, dtype=np.float32) for n in (states, tokens))
+        arrays["b"] *= 1e-12 * np.tile(by_state, groups) * random.permutation(by_token)[:, None]
+        arrays["c"] *= 1e9 / np.tile(by_state, groups) * random.permutation(by_token)[:, None]
+        arrays["u"] *= 1e10
+        arrays["state"] *= by_state
     return arrays
 
 
@@ -153,13 +160,14 @@ _CASES = cases_of(
 # Mamba-2 on each side of a chunk of 32 tokens, with heads and states that leave tiles part empty.
 _LONG_MAMBA2 = cases_of(
     "scan",
-    f"{SIZES} extreme faint",
+    f"{SIZES} extreme faint uneven",
     (1, 32, 32, 2, 1, 128, True),
     (2, 95, 76, 4, 2, 128, True),
     (1, 65, 10, 2, 1, 70, True),
     (1, 34, 17, 1, 1, 256, True),
     (1, 67, 16, 4, 1, 128, True, True),
     (1, 33, 16, 4, 1, 128, True, False, True),
+    (1, 70, 18, 2, 1, 160, True, False, False, True),
 )
 _CASES += [
     replace(case, kernels=kernels) for case in _LONG_MAMBA2 for kernels in ("portable", "matrix")
