@@ -25,7 +25,8 @@ def _linear(shape: LinearShape, target: Target, processors: int, kernels: str) -
     if kernels == "matrix" and not target.matrix_cores:
         return []
     tiling = Tiling(shape.storage, shape.rows, shape.columns)
-    product = Product(tiling, shape.tokens, shape.conv_taps, shape.experts)
+    # A convolution of one tap is never fused.
+    product = Product(tiling, shape.tokens, shape.conv_taps * (shape.conv_taps > 1), shape.experts)
     plan = linear_plans.linear(product, kernels, target, processors)
     if not isinstance(plan, BlockPlan):
         return [plan.program]
