@@ -202,6 +202,7 @@ def _matrix(product: Product, target: Target, processors: int) -> BlockPlan:
         RESIDENT_BLOCKS=resident,
     )
     block = tokens, BLOCK_THREADS // target.wave * row_tiles * MATRIX_CORE_ROWS
+    # Two floats, and perhaps a FragmentPair for each quarter.
     factor_bytes = 8 + 16 * QUARTERS * (terms.summed_segments > 0)
     inputs = InputSplit(
         Program.of("split_inputs", **layout, BY_EXPERT=int(product.experts > 0)),
@@ -221,8 +222,9 @@ def _matrix_cores_pay(product: Product, target: Target, processors: int) -> bool
         return ceil_div(tokens, step) * step
 
     if tokens <= _VECTOR_TOKENS["matrix"]:
+        # linear_single has a block for 16 rows at best, and pays for 16 tokens to get one.
         fills_chip = 2 * ceil_div(tiling.rows, MATRIX_CORE_ROWS) * tokens >= processors
-        return fills_chip and _VECTOR_COST * target.matrix_gain > MATRIX_CORE_ROWS
+        return fills_chip and _VECTOR_COST * target.matrix_gain > _FEW_TOKENS
     products = weight_terms(tiling.storage, target).products * padded(_matrix_block_tokens(product))
     if tokens > _VECTOR_TOKENS["portable"]:
         return products < padded(_FEW_TOKENS) * target.matrix_gain

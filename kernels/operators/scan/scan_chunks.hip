@@ -165,7 +165,6 @@ scan_chunks(Operands operands, const Chunk* chunks, const Steps* all_steps) {
     });
   };
   move_state(true);
-
   __syncthreads();
 
   // A wait for one load is a wait for all. So all that was fetched is used between the two
