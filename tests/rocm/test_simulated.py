@@ -5,9 +5,10 @@ import json
 import pytest
 
 from dtypesweep import sweep
+from dtypesweep.spec.blocks import Experts, Routing
 from tests.helpers import CHECKPOINTS, DATA, TEXT, WITHOUT_MATRIX_CORES, python
 from tests.hipsim.launcher import ARCHES, CLANG_ARCHES, environment
-from tests.hybrids import save_hybrid
+from tests.hybrids import GRANITE, STACKED, granite, save_hybrid, save_random
 from tests.rocm.running import on_rocm, simulated
 
 pytestmark = pytest.mark.toolchain
@@ -145,16 +146,12 @@ def test_a_model_larger_than_the_device_streams():
 
 
 def test_experts_go_together_if_they_fit_and_else_one_at_a_time(tmp_path):
-    inputs = (
-        "--model",
-        save_hybrid("granite-experts", tmp_path),
-        "--seq-len",
-        9,
-        "--dtype",
-        "float64",
-    )
+    experts = Experts(expert=STACKED, routing=Routing(), router="router.layer", count=24)
+    layers = granite({"block_sparse_moe": experts, "shared_mlp": STACKED})[:1]
+    model = save_random(GRANITE | {"num_experts_per_tok": 2}, layers, tmp_path)
+    inputs = "--model", model, "--seq-len", 9, "--dtype", "float64"
     rows, launched = [], []
-    for memory in 1 << 30, 700_000:
+    for memory in 1 << 30, 3_000_000:
         settings = {"HIPSIM_MEMORY": memory, "HIPSIM_REPORT": tmp_path / "calls.json"}
         rows += on_rocm("gfx942", *inputs, "--kernels", "portable", **settings)["results"]
         kernels = json.loads((tmp_path / "calls.json").read_text())["kernels"]
