@@ -24,8 +24,11 @@ REVISIONS = {
 
 class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
-        if self.server.down or self.path.endswith(self.server.failing):
+        if self.server.down:
             return self.answer(503, {})
+        if self.path.endswith(self.server.failing):
+            # The client would spend half a minute on retrying a 503.
+            return self.answer(501, {})
         if "/tree/" in self.path and self.server.extra_files:
             listed = [
                 {"type": "file", "path": k, "size": 1, "oid": "0"} for k in self.server.extra_files

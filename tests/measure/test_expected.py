@@ -26,8 +26,16 @@ def test_smoke_sweep_is_as_pinned(backend):
         assert row.checksum == pytest.approx(known["checksum"], abs=1e-5 * known["sum_abs"])
 
 
-@pytest.mark.parametrize("scale", ["tensor", "channel", "group:128"])
-@pytest.mark.parametrize("name", CHECKPOINTS)
+# The original format differs only in how it is read, which one scale shows.
+@pytest.mark.parametrize(
+    ("name", "scale"),
+    [
+        (name, scale)
+        for name in CHECKPOINTS
+        for scale in ("tensor", "channel", "group:128")
+        if name != "mamba-original" or scale == "group:128"
+    ],
+)
 def test_checkpoint_metrics(backend, name, scale):
     known = expected(name)
     # Verifying is most of the CPU's time, and has tests of its own.
