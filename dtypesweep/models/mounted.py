@@ -77,17 +77,22 @@ class MountedWeights:
     @contextmanager
     def holding_layer(self, index: int, stacked: bool = True) -> Iterator[None]:
         """Experts are left to be mounted as tokens need them, unless `stacked` and they fit."""
-        master, outer = self.model.master, self.stacks
+        if self.stacks:
+            # Everything is mounted already, and decoding comes here for each layer of each token.
+            with self.backend.scope():
+                yield
+            return
+        master = self.model.master
         names = master.layer(index).values()
         of_experts = {name for name in names if master.spec(name).expert is not None}
         size = sum(map(self.model.tensor_bytes, of_experts))
         fit = stacked and size <= self.backend.expert_bytes
         with self.holding(name for name in names if fit or name not in of_experts):
             try:
-                self.stacks = outer or (self._stacks_of_layer(index) if fit else {})
+                self.stacks = self._stacks_of_layer(index) if fit else {}
                 yield
             finally:
-                self.stacks = outer
+                self.stacks = {}
 
     def rounded_inputs(self, ops: Operators, x: Tensor, name: str) -> Tensor:
         """Gives `x` as the matrix of this name takes it."""

@@ -5,7 +5,6 @@ The checks run in a process of their own, since a fault on a GPU aborts the proc
 
 import hashlib
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from dtypesweep.backends import cache
 from dtypesweep.backends.base import Backend
 from dtypesweep.backends.vendors import FASTEST
 from dtypesweep.errors import BackendError, warn
+from dtypesweep.parallel import child_environment
 from dtypesweep.version import __version__
 
 # This has to cover compiling on a slow, busy machine.
@@ -28,7 +28,7 @@ def _first_failure(backend: Backend) -> str:
         [sys.executable, "-P", "-m", "dtypesweep.verify.self_test_child", *place],
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        env=child_environment(),
     )
     try:
         output, _ = child.communicate(timeout=PATIENCE_SECONDS)

@@ -20,6 +20,8 @@ typedef Words<4> FragmentPair;
 constexpr int INPUT_TERMS = HALF_TERMS ? 2 : 3;
 // The FragmentPairs of one term of a slice, for a tile of tokens.
 constexpr int TILE_SLOTS = TILE_TOKENS * 4;
+// A lane's sums in a tile lie in the quarters of its columns that have its fragments' numbers.
+constexpr int QUARTER_COLUMNS = TILE_TOKENS / 4;
 
 // Takes the leading bits off two values, and leaves the rest in their place.
 DEVICE u32 take_term(float& first, float& second) {

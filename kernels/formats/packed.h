@@ -43,6 +43,7 @@ constexpr int RUN_WORDS = RUN * BITS / 32;
 // A quarter lies within one group, unless groups end at odd multiples of 16.
 constexpr int SEGMENT = GROUP % QUARTER == 0 ? QUARTER : 16;
 constexpr int SEGMENTS = QUARTER / SEGMENT;
+constexpr int RUN_SEGMENTS = (RUN + SEGMENT - 1) / SEGMENT;
 
 struct Run {
   u32 words[RUN_WORDS];

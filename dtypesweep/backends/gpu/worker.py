@@ -17,6 +17,7 @@ from typing import IO, cast
 
 from dtypesweep.backends.gpu.driver import driver_class
 from dtypesweep.errors import BackendError, DtypesweepError
+from dtypesweep.parallel import child_environment
 
 _LOG_CHARACTERS = 2000
 
@@ -30,14 +31,13 @@ class Worker:
         # Its own, so that a compiler that dies leaves no files behind.
         self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._complaints = Path(self._scratch.name, "stderr")
-        import_path = os.pathsep.join(map(os.path.abspath, sys.path))
         with self._complaints.open("wb") as complaints:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, self._scratch.name, vendor, *options],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=complaints,
-                env={**os.environ, "PYTHONPATH": import_path, "TMPDIR": self._scratch.name},
+                env=child_environment() | {"TMPDIR": self._scratch.name},
             )
         self._requests = cast(IO[bytes], self._process.stdin)
         self._replies = cast(IO[bytes], self._process.stdout)

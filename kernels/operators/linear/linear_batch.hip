@@ -12,7 +12,6 @@
 constexpr int THREADS = K_TILE;
 constexpr int BLOCK_TOKENS = 16;
 constexpr int WARP_ROWS = ROW_TILES * TILE_ROWS, BLOCK_ROWS = THREADS / WARP * WARP_ROWS;
-constexpr int RUN_SEGMENTS = (RUN + SEGMENT - 1) / SEGMENT;
 
 // The padding keeps neighbouring columns, and the four quarters, in different banks.
 struct StagedQuarter {

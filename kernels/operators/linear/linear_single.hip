@@ -26,7 +26,6 @@ constexpr bool BULKY_SCALES = Scaling::HAS_UNIT || (Format::OFFSET && !Scaling::
 constexpr int DEPTH = SPARE_REGISTERS < 32 ? 1 : BULKY_SCALES ? 2 : 3;
 constexpr int MOST_TILES = 8;
 constexpr int COLUMNS = QUARTERS * INPUT_TERMS;
-constexpr int QUARTER_COLUMNS = TILE_TOKENS / QUARTERS;
 constexpr int QUARTER_SLICES = QUARTER / SLICE;
 // Of one K-tile, a lane splits the two inputs of this many words.
 constexpr int LANE_WORDS = K_TILE / 2 / WAVE;

@@ -14,7 +14,6 @@ enum WeightForm {
 };
 
 constexpr int WAVE_ROWS = ROW_TILES * MATRIX_CORE_ROWS;
-constexpr int RUN_SEGMENTS = (RUN + SEGMENT - 1) / SEGMENT;
 
 struct Fetched {
   Run runs[ROW_TILES][WEIGHT_FRAGMENTS];

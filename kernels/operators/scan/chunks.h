@@ -40,8 +40,6 @@ struct Steps {
 // A lane's sums in one row are a few columns from each tile. C's columns are tokens in an order
 // that makes those a whole quarter. C's terms follow B's columns in the same way, so that states
 // stay in their lanes as they go from the sums of one product to the weights of the next.
-constexpr u32 QUARTER_COLUMNS = TILE_TOKENS / 4;
-
 DEVICE int column_of_place(u32 quarter, u32 i) {
   return i / QUARTER_COLUMNS * TILE_TOKENS + quarter * QUARTER_COLUMNS + i % QUARTER_COLUMNS;
 }
