@@ -5,12 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import NotRequired, Self, TypedDict
+from typing import NotRequired, Self, TypedDict, cast
 
+from dtypesweep.arrays import Array
 from dtypesweep.backends.operators import ExpertStack, GenericOperators, M, Matrix, T, Tensor
 from dtypesweep.backends.shapes import Shape
 from dtypesweep.errors import BackendError
-from dtypesweep.formats.codec import Encoded, MatrixSource
+from dtypesweep.formats.codec import Encoded, Encoder, MatrixSource
 from dtypesweep.formats.digest import MatrixHash
 from dtypesweep.formats.storage import Storage
 from dtypesweep.formats.stored_matrix import StoredMatrix
@@ -83,8 +84,8 @@ class GenericBackend(GenericOperators[T, M]):
     has_own_encoder = True
     # Whether `record` captures a graph, which can be updated.
     has_graphs = True
-    # Whether it needs the host's cores, and BLAS's threads with them.
-    computes_on_host = False
+    # Whether its own products run on BLAS's threads.
+    needs_blas = False
     # A layer's experts are mounted together up to this size, and beyond it one at a time.
     expert_bytes = 0
     # They then take only as many tokens at once as keep their activations within this.
@@ -97,9 +98,13 @@ class GenericBackend(GenericOperators[T, M]):
         """Names the set of kernels in use."""
         return "portable"
 
-    def with_kernels(self, kernels: str) -> Self:
-        """Gives the same device and memory, with another of `kernel_sets` or with FASTEST."""
-        return self
+    def with_kernels(self, kernels: str) -> "Backend":
+        """Gives the same device, with another of `kernel_sets` or with FASTEST."""
+        return cast(Backend, self)
+
+    def suited_to(self, work: float) -> "Backend":
+        """Gives the same device, with the kernels that suit so many multiply-adds."""
+        return cast(Backend, self)
 
     @abstractmethod
     def copy(self, source: T, out: T) -> None: ...
@@ -107,6 +112,12 @@ class GenericBackend(GenericOperators[T, M]):
     @abstractmethod
     def pack(self, source: MatrixSource, storage: Storage) -> M:
         """Encodes master weights."""
+
+    def encode(
+        self, source: MatrixSource, storage: Storage, importance: Array | None = None
+    ) -> Encoded:
+        """Encodes for the host to keep. `importance` weighs each column's errors in a search."""
+        return Encoder(source, storage, importance).encode()
 
     @abstractmethod
     def load(self, encoded: Encoded) -> M: ...

@@ -174,6 +174,12 @@ class Rotary:
     base: float = 10000.0
     scaling: RopeScaling = field(default=UNSCALED, kw_only=True)
 
+    def frequencies(self) -> Array:
+        """Gives each pair's angle from one position to the next."""
+        unscaled = self.base ** (-np.arange(self.rotated // 2) / (self.pairing // 2))
+        scaled: Array = unscaled * self.scaling.multipliers(unscaled)
+        return scaled
+
 
 class GenericOperators(ABC, Generic[T, M]):
     # False where every expert must go through `linear`, even if its layer is stacked.

@@ -7,7 +7,7 @@ from typing import cast
 
 from dtypesweep.arguments import check_callback, check_integer, option
 from dtypesweep.backends.base import Backend
-from dtypesweep.backends.vendors import BACKENDS, KERNEL_SETS, VENDORS, is_gpu
+from dtypesweep.backends.vendors import BACKENDS, COMPILED, KERNEL_SETS, VENDORS, is_gpu
 from dtypesweep.errors import BackendUnavailable, DtypesweepWarning, InputError, NoGpu
 
 
@@ -38,12 +38,24 @@ class BackendRequest:
     def __post_init__(self) -> None:
         if self.backend not in ("auto", *BACKENDS):
             raise InputError(f"backend must be auto, {', '.join(BACKENDS)}, not {self.backend!r}")
-        if self.kernels not in (None, *KERNEL_SETS):
-            raise InputError(f"kernels must be portable or matrix, not {self.kernels!r}")
+        if self.kernels not in (None, *KERNEL_SETS, COMPILED):
+            raise InputError(f"kernels must be portable, matrix or compiled, not {self.kernels!r}")
         check_integer("device", self.device, 0, 2**31 - 1)
         check_callback("on_skip", self.on_skip)
         if self.backend != "auto" and not is_gpu(self.backend) and self.gpu_option:
             raise InputError(f"{self.gpu_option} cannot apply to {option('backend', self.backend)}")
+        if self.kernels == COMPILED and (is_gpu(self.backend) or self.gpu_option):
+            other = self.gpu_option or option("backend", self.backend)
+            raise InputError(
+                f"{option('kernels', COMPILED)} is the CPU's, and cannot go with {other}"
+            )
+
+    @property
+    def candidates(self) -> tuple[str, ...]:
+        """Names the backends to try, in order."""
+        if self.backend != "auto":
+            return (self.backend,)
+        return ("cpu",) if self.kernels == COMPILED else BACKENDS
 
     @property
     def gpu_option(self) -> str | None:
@@ -60,7 +72,7 @@ def open_named(name: str, device: int | None = None, kernels: str | None = None)
     if not is_gpu(name):
         from dtypesweep.backends.cpu.backend import CpuBackend
 
-        return cast(Backend, CpuBackend())
+        return cast(Backend, CpuBackend(kernels))
     from dtypesweep.backends.gpu.driver import choose_device, driver_class
 
     driver = driver_class(name)()
@@ -92,7 +104,7 @@ def refuse_no_gpu(backend_request: BackendRequest, skipped: list[Skip]) -> None:
 def open_backend(backend_request: BackendRequest) -> tuple[Backend | None, list[Skip]]:
     """No backend comes back only when the one that was named is unavailable."""
     skipped: list[Skip] = []
-    for name in BACKENDS if backend_request.backend == "auto" else (backend_request.backend,):
+    for name in backend_request.candidates:
         if not is_gpu(name) and backend_request.gpu_option:
             break
         try:

@@ -6,8 +6,10 @@ from dtypesweep.backends.gpu.rocm_install import preload_cpp_runtime
 # driver's module in backends/gpu, and of its folder in kernels/vendors.
 VENDORS = {"rocm": "ROCm", "cuda": "CUDA"}
 BACKENDS = (*VENDORS, "cpu")
-# The two sets of kernels: plain float32 arithmetic, or matrix cores.
+# A GPU's two sets of kernels: plain float32 arithmetic, or matrix cores.
 KERNEL_SETS = ("portable", "matrix")
+# The CPU's second set. Its portable one is NumPy.
+COMPILED = "compiled"
 # Matrix cores only where they should be the faster. Reports call this `matrix` too.
 FASTEST = "fastest"
 

@@ -80,6 +80,8 @@ def check(**chosen: Any) -> None:
     request = CheckRequest(
         jobs, backend_request, chosen["iterations"], chosen["dump"], chosen["timeout"]
     )
-    job = partial(command.check, request, every_gpu, chosen["fail_on_skip"], on_row)
-    report = reporter.run(job, None if every_gpu else len(jobs))
+    job = partial(
+        command.check, request, every_gpu, chosen["fail_on_skip"], on_row, reporter.expect_rows
+    )
+    report = reporter.run(job, None)
     reporter.finish(check_view(report, name_devices=every_gpu))

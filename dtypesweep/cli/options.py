@@ -8,7 +8,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from dtypesweep.backends.vendors import BACKENDS, KERNEL_SETS
+from dtypesweep.backends.vendors import BACKENDS, COMPILED, KERNEL_SETS
 from dtypesweep.errors import InputError, warn
 from dtypesweep.runtimes import ACTIVATIONS
 
@@ -105,8 +105,8 @@ def _place(device_type: Callable[[str], object], metavar: str) -> Decorator:
         ),
         click.option(
             "--kernels",
-            type=choice(*KERNEL_SETS),
-            help="Whether to use matrix cores.  [default: matrix on NVIDIA, portable on AMD]",
+            type=choice(*KERNEL_SETS, COMPILED),
+            help="Plain, a GPU's matrix cores, or compiled for this CPU.  [default: the fastest]",
         ),
         require_gpu,
     )

@@ -126,6 +126,11 @@ class Reporter:
             streams.write_error(f"{stage}…\n")
         self._stage = stage
 
+    def expect_rows(self, total: int) -> None:
+        """Corrects the progress bar's total."""
+        if self._bar:
+            self._bar.update(self._bar.tasks[0].id, total=total)
+
     def advance(self) -> None:
         """Moves the progress bar on by one."""
         self._advance()

@@ -75,9 +75,12 @@ class Interrupted(KeyboardInterrupt):
 
 @contextmanager
 def running(
-    outcome: Outcome, backend_request: BackendRequest, self_test: bool = True
+    outcome: Outcome, backend_request: BackendRequest, work: float | None
 ) -> Iterator[Backend | None]:
-    """Opens a backend, and notes on `outcome` where the job ran and how it ended."""
+    """Opens a backend, and notes on `outcome` where the job ran and how it ended.
+
+    Its kernels suit `work` multiply-adds, and have proved themselves. None leaves the choice.
+    """
     try:
         backend, outcome.skipped = open_backend(backend_request)
         if backend is None:
@@ -89,7 +92,9 @@ def running(
             outcome.versions |= identity.versions
             try:
                 with collecting_warnings(outcome.warnings), backend:
-                    chosen = with_proven_kernels(backend) if self_test else backend
+                    chosen = (
+                        backend if work is None else with_proven_kernels(backend.suited_to(work))
+                    )
                     outcome.kernels = chosen.kernels
                     yield chosen
             except (BackendError, CheckpointChanged) as error:

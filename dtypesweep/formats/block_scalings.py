@@ -13,7 +13,6 @@ from dtypesweep.formats.scalings import Fitting, Scales, Scaling
 from dtypesweep.formats.search import GroupSearch, reciprocal
 
 _LARGEST_HALF = float(np.finfo(np.float16).max)
-_NEIGHBOURS = 0, -1, 1
 
 
 def _half_words(*values: Array) -> Array:
@@ -102,6 +101,7 @@ class TwoLevel(_HalfWords):
     scale_bits: int
     offset_bits: int = 0
     block = 256
+    neighbours = 0, -1, 1
 
     @property
     def _groups(self) -> int:
@@ -158,7 +158,7 @@ class TwoLevel(_HalfWords):
         words += np.abs(_half_values(words)) < np.minimum(np.abs(wanted), _LARGEST_HALF)
         unit = _half_values(words).repeat(self._groups)
         counts = np.rint(values * reciprocal(unit))
-        return unit, [np.clip(counts + step, low, high) for step in _NEIGHBOURS]
+        return unit, [np.clip(counts + step, low, high) for step in self.neighbours]
 
     def quantise(self, element: Element, rows: Array, fitting: Fitting) -> tuple[Array, Scales]:
         groups = GroupSearch(element, rows, self.group, fitting.importance)
@@ -198,6 +198,7 @@ class Fp8Scale(Scaling):
     """NVFP4: 16 weights share an e4m3 scale, and the matrix has one more in float32."""
 
     has_tensor_scale = True
+    neighbours = 0, -2, -1, 1, 2, 3, 4, 5
     _GROUP = 16
     _SCALE = Minifloat(4, 3, 7, "NAN_AT_TOP")
     _LARGEST_CODE = 0x7E
@@ -218,10 +219,13 @@ class Fp8Scale(Scaling):
     def device_type(self, element: Element) -> str:
         return "Fp8Scale"
 
+    def tensor_scale(self, element: Element, fitting: Fitting) -> float:
+        largest = np.float32(element.extreme_levels[1]) * self._SCALE.largest
+        return float(np.abs(fitting.whole).max() / largest)
+
     def quantise(self, element: Element, rows: Array, fitting: Fitting) -> tuple[Array, Scales]:
         largest = np.float32(element.extreme_levels[1])
-        top = np.abs(fitting.whole).max(keepdims=True).reshape(1)
-        tensor_scale = top / (largest * self._SCALE.largest)
+        tensor_scale = np.full(1, self.tensor_scale(element, fitting), np.float32)
         short = -rows.shape[1] % self._GROUP
         padded = np.pad(rows, ((0, 0), (0, short)))
         grouped = padded.reshape(-1, self._GROUP)
@@ -231,7 +235,7 @@ class Fp8Scale(Scaling):
             importance = None if given is None else np.pad(given, (0, short))
             # The search's squares would overflow, were the weights not brought near to 1.
             groups = GroupSearch(element, ratio(padded, tensor_scale), self._GROUP, importance)
-            steps = np.array([0, -2, -1, 1, 2, 3, 4, 5], np.int16)[:, None]
+            steps = np.array(self.neighbours, np.int16)[:, None]
             choices = np.clip(words + steps, 0, self._LARGEST_CODE).astype(np.uint8)
             best = groups.best_of((self._SCALE.levels(choice), None) for choice in choices)
             words = np.take_along_axis(choices, best[None], 0)[0]

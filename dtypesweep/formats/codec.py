@@ -165,7 +165,7 @@ class Encoder:
         search = storage.fit != "absmax"
         whole = self._fitted_whole() if storage.scale == "tensor" and search else self._whole
         width, one_scale = storage.group_width(source.shape[1]), storage.scale in (None, "tensor")
-        self._fitting = Fitting(width, whole, one_scale, search, importance)
+        self.fitting = Fitting(width, whole, one_scale, search, importance)
 
     def _read(self, rows: slice) -> Array:
         block, limit = self._source.read(rows), self._storage.scaling.limit(self._storage.element)
@@ -188,7 +188,7 @@ class Encoder:
 
     def quantise(self, rows: slice) -> tuple[Array, Scales]:
         storage = self._storage
-        return storage.scaling.quantise(storage.element, self._read(rows), self._fitting)
+        return storage.scaling.quantise(storage.element, self._read(rows), self.fitting)
 
     def rounded(self, rows: slice) -> Array:
         """Gives what these rows decode to."""

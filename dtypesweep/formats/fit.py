@@ -9,8 +9,8 @@ Range = tuple[Array, Array]
 
 # Narrow dtypes gain from clipping hard, wide ones from clipping a little, and a float's grid
 # can also fall better on a range that is too wide.
-_STRETCHES = (2.0, 1.4, 1.2, 1.1, 0.98, 0.95, 0.9, *(0.84**step for step in range(1, 15)))
-_REFINEMENTS = 3
+STRETCHES = (2.0, 1.4, 1.2, 1.1, 0.98, 0.95, 0.9, *(0.84**step for step in range(1, 15)))
+REFINEMENTS = 3
 
 
 def round_trip(element: Element, groups: Array, low: Array, high: Array) -> Array:
@@ -64,8 +64,8 @@ def least_squares_range(
         best = np.where(better, new_low, best[0]), np.where(better, new_high, best[1])
 
     centre = _centre(element, groups)
-    for stretch in _STRETCHES:
+    for stretch in STRETCHES:
         consider(((low - centre) * stretch + centre, (high - centre) * stretch + centre))
-    for _ in range(_REFINEMENTS):
+    for _ in range(REFINEMENTS):
         consider(_regressed(element, groups, *best))
     return best

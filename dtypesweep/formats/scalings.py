@@ -52,6 +52,8 @@ class Scaling(ABC):
     # Rows must be a multiple of this, or the dtype falls back.
     block = 1
     has_tensor_scale = False
+    # The stored scales that a search tries, as steps from the nearest.
+    neighbours: tuple[int, ...] = (0,)
 
     @abstractmethod
     def fixed_group(self, element: Element) -> int | None:
@@ -80,6 +82,9 @@ class Scaling(ABC):
 
     def limit(self, element: Element) -> float:
         return element.limit
+
+    def tensor_scale(self, element: Element, fitting: Fitting) -> float | None:
+        return None
 
     @abstractmethod
     def description(self, element: Element) -> str: ...

@@ -14,7 +14,7 @@ from dtypesweep.formats.elements import Element
 _OVERSHOOTS = -2.0, -1.4, -1.0, -0.7, -0.45, -0.2, 0.0, 0.2, 0.45, 0.7, 1.0, 1.4
 _UNEVEN_OVERSHOOTS = -21.0, -14.0, -7.0, 0.0, 7.0, 14.0
 _AFFINE_OVERSHOOTS = -0.6, -0.3, 0.0, 0.3, 0.6, 1.0
-_REFINEMENTS = 2
+REFINEMENTS = 2
 _TINY = np.float32(1e-30)
 
 
@@ -31,6 +31,22 @@ def reciprocal(scales: Array) -> Array:
     usable = np.abs(scales) > _TINY
     inverse: Array = usable / np.where(usable, scales, np.float32(1))
     return inverse
+
+
+def scale_ends(element: Element) -> list[float]:
+    """Gives the levels at which a search with no offset tries a group's extreme weight."""
+    low, high = element.extreme_levels
+    if high - low >= 2**element.bits:
+        return [end + np.sign(end) * over for end in (low, high) for over in _UNEVEN_OVERSHOOTS]
+    return [low - over for over in _OVERSHOOTS if low - over < -1.5]
+
+
+def affine_starts(element: Element) -> list[tuple[float, float]]:
+    """Gives the steps to cut a group's span into, and how many go below the lowest level."""
+    top = element.extreme_levels[1]
+    # The overshoot goes at the top, or at the bottom.
+    shares = {over: (0, 1) if over else (0,) for over in _AFFINE_OVERSHOOTS}
+    return [(top + over, over * share) for over in shares for share in shares[over]]
 
 
 class GroupSearch:
@@ -82,11 +98,7 @@ class GroupSearch:
 
     def scale(self) -> Array:
         """Searches with no offset. A scale's sign puts the extreme weight at either end."""
-        (low, high), extreme = self._element.extreme_levels, self.extreme()
-        if high - low >= 2**self._element.bits:
-            ends = [end + np.sign(end) * over for end in (low, high) for over in _UNEVEN_OVERSHOOTS]
-        else:
-            ends = [low - over for over in _OVERSHOOTS if low - over < -1.5]
+        extreme, ends = self.extreme(), scale_ends(self._element)
         found = [self._regress_scale(extreme / np.float32(end)) for end in ends]
         scales, savings = np.array(found).swapaxes(0, 1)
         best = np.take_along_axis(scales, savings.argmax(0)[None], 0)[0]
@@ -116,16 +128,13 @@ class GroupSearch:
             return slope, offset, _total(self._weigh(gap) * gap)
 
         low = np.minimum(self.weights.min(0), np.float32(most_offset))
-        span, top = self.weights.max(0) - low, self._element.extreme_levels[1]
-        found = []
-        for over in _AFFINE_OVERSHOOTS:
-            scale = span / np.float32(top + over)
-            # The overshoot goes at the top, or at the bottom.
-            for share in (0, 1)[: 1 + bool(over)]:
-                found.append(regress(scale, low + scale * np.float32(over * share)))
+        span, found = self.weights.max(0) - low, []
+        for steps, below in affine_starts(self._element):
+            scale = span / np.float32(steps)
+            found.append(regress(scale, low + scale * np.float32(below)))
         scales, offsets, errors = np.array(found).swapaxes(0, 1)
         best = errors.argmin(0)[None]
         scale, offset = (np.take_along_axis(tried, best, 0)[0] for tried in (scales, offsets))
-        for _ in range(_REFINEMENTS):
+        for _ in range(REFINEMENTS):
             scale, offset, _error = regress(scale, offset)
         return scale, offset

@@ -96,7 +96,7 @@ class LanguageEvaluator(Evaluator):
         weights = MountedWeights(self._backend, model, hashing=True)
         network, sample = self._sampled(weights, state_format)
         # Between a sample's small products, BLAS's idle threads spin on cores that decoding needs.
-        only_samples = self._verify == "sample" and not self._backend.computes_on_host
+        only_samples = self._verify == "sample" and not self._backend.needs_blas
         with (
             # An overflow is reported as the row's failure.
             np.errstate(all="ignore") if model.activations else nullcontext(),

@@ -11,7 +11,7 @@ from dtypesweep.backends.base import Backend
 from dtypesweep.backends.operators import Operators
 from dtypesweep.checkpoints.tokenizer import Tokenizer
 from dtypesweep.errors import InputError
-from dtypesweep.inputs.calibration import Calibration
+from dtypesweep.inputs.calibration import WINDOW, Calibration, windows_wanted
 from dtypesweep.measure import metrics
 from dtypesweep.measure.evaluate import Evaluator
 from dtypesweep.measure.request import WorkloadRequest
@@ -19,6 +19,9 @@ from dtypesweep.measure.settings import Settings
 from dtypesweep.models.mounted import MountedWeights
 from dtypesweep.models.stored import Recipe, StoredModel
 from dtypesweep.spec.master import Master
+
+# NumPy takes about as long to encode and decode a weight as to use it for this many tokens.
+_ENCODING_AS_TOKENS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +69,15 @@ class Workload(ABC):
     def run_to_calibrate(self, weights: MountedWeights, operators: Operators) -> None:
         """Runs on activations of its own. A model of tokens is calibrated a layer at a time."""
         raise NotImplementedError
+
+    def work(self, tokens: int | None = None) -> int:
+        """Estimates the multiply-adds of one dtype's run, on these inputs or on so many tokens."""
+        tokens = tokens or self.inputs.shape[0] * self.inputs.shape[1]
+        if self.recipe.fit == "gptq" and self.takes_tokens:
+            tokens += WINDOW * windows_wanted(self.master.architecture)
+        return (tokens + _ENCODING_AS_TOKENS) * sum(
+            tensor.size for tensor in self.master.tensors.values()
+        )
 
     @property
     def takes_tokens(self) -> bool:

@@ -1,6 +1,5 @@
 """How `bench` looks."""
 
-from dtypesweep.backends.vendors import is_gpu
 from dtypesweep.commands.bench.command import BenchReport, BenchRow
 from dtypesweep.report.columns import ABSENT, VERDICT, figure, label
 from dtypesweep.report.headings import describe_settings, where
@@ -26,8 +25,7 @@ def bench_line(row: BenchRow) -> str:
 
 def bench_title(report: BenchReport) -> str:
     subject = describe_settings(report) if "scale" in report.settings else report.source
-    kernels = f", {report.kernels} kernels" if is_gpu(report.backend) else ""
-    return f"{subject}, on {where(report)}{kernels}"
+    return f"{subject}, on {where(report)}, {report.kernels} kernels"
 
 
 def bench_view(report: BenchReport) -> View:

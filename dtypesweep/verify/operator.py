@@ -43,6 +43,8 @@ class Operator:
     rare_shapes: Callable[[Storage], Iterable[Shape]] = lambda storage: ()
     # What a case needs compiled, if that is not `shapes`.
     case_shapes: Callable[[Case], Sequence[Shape]] | None = None
+    # False where the CPU's compiled set has no kernel of its own.
+    is_compiled: bool = True
 
     def shapes_of(self, case: Case) -> Sequence[Shape]:
         return self.case_shapes(case) if self.case_shapes else self.shapes

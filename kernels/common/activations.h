@@ -1,19 +1,25 @@
 // Both exponentiate only negative numbers, so neither overflows, and neither branches.
+// Real is float, or on the CPU a vector of them.
 
 constexpr float LOG2_E = 1.4426950408889634f;
 
-DEVICE float exp_of_minus_abs(float x) { return fast_exp2(-LOG2_E * fabsf(x)); }
+template <typename Real>
+DEVICE Real exp_of_minus_abs(Real x) {
+  return fast_exp2(-LOG2_E * fabsf(x));
+}
 
 // log(1 + e) is 2 atanh(s) with s = e / (2 + e) <= 1/3, where seven terms reach float32's
 // precision.
-DEVICE float softplus(float x) {
-  const float small = exp_of_minus_abs(x), s = small * fast_reciprocal(2.0f + small);
-  float series = 2.0f / 13;
+template <typename Real>
+DEVICE Real softplus(Real x) {
+  const Real small = exp_of_minus_abs(x), s = small * fast_reciprocal(2.0f + small);
+  Real series = 2.0f / 13;
   UNROLL for (int odd = 11; odd > 0; odd -= 2) series = fmaf(series, s * s, 2.0f / odd);
   return fmaf(s, series, fmaxf(x, 0.0f));
 }
 
-DEVICE float silu(float x) {
-  const float small = exp_of_minus_abs(x);
+template <typename Real>
+DEVICE Real silu(Real x) {
+  const Real small = exp_of_minus_abs(x);
   return x * (x < 0.0f ? small : 1.0f) * fast_reciprocal(1.0f + small);
 }

@@ -1,7 +1,8 @@
 // One type for each kind of element, the twin of dtypesweep/formats/elements.py.
 //
 //   level(words, bit)        decodes the code that starts at `bit`; in unrolled loops `bit` is a
-//                            constant, and all that remains is two or three instructions
+//                            constant, and all that remains is two or three instructions. A Word
+//                            is a u32, or on the CPU a vector of them.
 //   level_pair(words, bit, zero)  with DECODES_PAIRS: that level and the fourth after it, less
 //                            `zero`, as two float16 and in about as many instructions
 //   scale(low, high)         the stored scale of a group with that range
@@ -35,26 +36,29 @@ DEVICE float round_away(float x) { return truncf(x + copysignf(0.49999997f, x));
 DEVICE double round_away(double x) { return trunc(x + copysign(0.49999999999999994, x)); }
 DEVICE float top_of(float low, float high) { return fmaxf(fabsf(low), fabsf(high)); }
 DEVICE float power_of_two(int exponent) { return float_of((127 + exponent) << 23); }
-DEVICE u64 two_words(const u32* words, int bit) {
-  return words[bit / 32] | (u64)words[bit / 32 + 1] << 32;
+
+template <typename Word>
+DEVICE auto two_words(const Word* words, int bit) {
+  return converted<u64>(words[bit / 32]) | converted<u64>(words[bit / 32 + 1]) << 32;
 }
 
 // 32 bits that cross from one word into the next. Written with 64 bits, AMD's compiler would make
 // it an unaligned load, and so keep the words in memory.
-DEVICE u32 straddling(const u32* words, int bit) {
+template <typename Word>
+DEVICE Word straddling(const Word* words, int bit) {
   return words[bit / 32] >> bit % 32 | words[bit / 32 + 1] << (32 - bit % 32);
 }
 
 // The code moved to the top of a word, with leftovers below it.
-template <int BITS>
-DEVICE u32 at_top(const u32* words, int bit) {
+template <int BITS, typename Word>
+DEVICE Word at_top(const Word* words, int bit) {
   const int end = bit % 32 + BITS;
   return end <= 32 ? words[bit / 32] << (32 - end) : straddling(words, bit + BITS - 32);
 }
 
 // The WIDTH bits that start at `bit`, with leftovers above them.
-template <int WIDTH>
-DEVICE u32 at_bottom(const u32* words, int bit) {
+template <int WIDTH, typename Word>
+DEVICE Word at_bottom(const Word* words, int bit) {
   return bit % 32 + WIDTH > 32 ? straddling(words, bit) : words[bit / 32] >> bit % 32;
 }
 
@@ -70,13 +74,13 @@ DEVICE u32 side_by_side(const u32* words, int low, int high) {
 
 // `(code ^ flip) - zero` as a float, with no conversion instruction: the code stays where it lies
 // in a window of a few codes, under an exponent that makes its lowest bit worth 1.
-template <int BITS>
-DEVICE float small_integer(const u32* words, int bit, u32 flip, float zero) {
+template <int BITS, typename Word, typename Real>
+DEVICE auto small_integer(const Word* words, int bit, u32 flip, Real zero) {
   constexpr int WINDOW = BITS * (BITS <= 5 ? 4 : BITS <= 8 ? 2 : 1);
   const int position = bit % WINDOW, start = bit - position;
-  const u32 window = at_bottom<WINDOW>(words, start);
+  const Word window = at_bottom<WINDOW>(words, start);
   const u32 origin = (127 + 23 - position) << 23, mask = ((1u << BITS) - 1) << position;
-  const float shifted = float_of(mask_then_xor(window, mask, origin | flip << position));
+  const auto shifted = float_of(mask_then_xor(window, mask, origin | flip << position));
   return shifted - (float_of(origin) + zero);
 }
 
@@ -126,7 +130,10 @@ struct Plain : Element<WIDTH> {
 // A complex weight is its real part and then zeros.
 template <int WIDTH>
 struct Single : Plain<WIDTH> {
-  static DEVICE float level(const u32* words, int bit) { return float_of(words[bit / 32]); }
+  template <typename Word>
+  static DEVICE auto level(const Word* words, int bit) {
+    return float_of(words[bit / 32]);
+  }
   static DEVICE u64 code(float weight, float, float) { return bits_of(weight); }
 };
 typedef Single<32> Float32;
@@ -134,8 +141,9 @@ typedef Single<64> Complex64;
 
 template <int WIDTH>
 struct Double : Plain<WIDTH> {
-  static DEVICE float level(const u32* words, int bit) {
-    return (float)__longlong_as_double(two_words(words, bit));
+  template <typename Word>
+  static DEVICE auto level(const Word* words, int bit) {
+    return converted<float>(double_of(two_words(words, bit)));
   }
   static DEVICE u64 code(float weight, float, float) { return __double_as_longlong(weight); }
 };
@@ -148,7 +156,8 @@ struct Float16 : Plain<16> {
   static DEVICE u32 level_pair(const u32* words, int bit, float) {
     return side_by_side<16>(words, bit, bit + 64);
   }
-  static DEVICE float level(const u32* words, int bit) {
+  template <typename Word>
+  static DEVICE auto level(const Word* words, int bit) {
     return half_to_float(words[bit / 32] >> bit % 32);
   }
   static DEVICE u64 code(float weight, float, float) { return float_to_half(weight); }
@@ -156,7 +165,8 @@ struct Float16 : Plain<16> {
 };
 
 struct Bfloat16 : Plain<16> {
-  static DEVICE float level(const u32* words, int bit) {
+  template <typename Word>
+  static DEVICE auto level(const Word* words, int bit) {
     return float_of(bit % 32 ? words[bit / 32] & 0xffff0000 : words[bit / 32] << 16);
   }
   static DEVICE u64 code(float weight, float, float) {
@@ -185,16 +195,29 @@ struct Minifloat : Element<1 + EXPONENT + MANTISSA> {
     return float_of((LARGEST_CODE << DROPPED) + ((127 - BIAS) << 23));
   }
 
+  // A CPU takes a hundred cycles over a subnormal. Read as a normal number, a subnormal code is too
+  // large by half of what it lacks of the least normal one.
+  template <typename Word>
+  static DEVICE auto without_subnormals(Word fields) {
+    const auto normal = float_of((fields & 0x7fffffff) + ((127 - BIAS) << 23));
+    return copysignf(fminf(normal, fmaf(normal, 2.0f, -power_of_two(1 - BIAS))), float_of(fields));
+  }
+
   // The fields go to float32's lowest exponents, where subnormals line up, and are scaled back.
-  static DEVICE float level(const u32* words, int bit) {
+  template <typename Word>
+  static DEVICE auto level(const Word* words, int bit) {
 #if CONVERTS_QUICKLY
-    if (SPECIALS == NAN_AT_TOP) return e4m3_pair(words[bit / 32] << (8 - bit % 16))[bit / 16 % 2];
+    if (SPECIALS == NAN_AT_TOP)
+      return (float)e4m3_pair(words[bit / 32] << (8 - bit % 16))[bit / 16 % 2];
 #endif
-    const u32 top = at_top<BITS>(words, bit);
+    const Word top = at_top<BITS>(words, bit);
     if (SPECIALS == IEEE) return half_to_float(top >> 16 & 0xffff << (16 - BITS));
-    const u32 fields = (int)top >> (8 - EXPONENT) & (0x80000000 | MAGNITUDE << DROPPED);
-    const float value = float_of(fields) * power_of_two(127 - BIAS);
-    if (SPECIALS == NAN_FOR_NEGATIVE_ZERO && fields == 0x80000000) return float_of(0x7fc00000);
+    const Word fields =
+        converted<u32>(converted<int>(top) >> (8 - EXPONENT)) & (0x80000000 | MAGNITUDE << DROPPED);
+    const auto value =
+        ON_CPU ? without_subnormals(fields) : float_of(fields) * power_of_two(127 - BIAS);
+    if (SPECIALS == NAN_FOR_NEGATIVE_ZERO)
+      return fields == 0x80000000 ? float_of(0x7fc00000) : value;
     if (SPECIALS != NAN_AT_TOP) return value;
     // Only the top code overflows here, and infinity times zero is NaN. A comparison is slower.
     return fmaf(value * (3.4e38f / largest()), 0.0f, value);
@@ -263,9 +286,12 @@ __device__ const float NF4_LEVELS[16] = {-1.0f,
                                          0.7229568362236023f,
                                          1.0f};
 
-// Four bits that pick one of Table's 16 levels, from a copy in shared memory.
+// Four bits that pick one of Table's 16 levels, which a GPU copies to shared memory.
 template <typename Table>
 struct LookedUp : Element<4> {
+#if ON_CPU
+  static DEVICE const float* table() { return Table::levels(); }
+#else
   static constexpr bool DECODES_PAIRS = true;
 
   static DEVICE float* table() {
@@ -279,7 +305,7 @@ struct LookedUp : Element<4> {
   }
   static DEVICE void prepare() {
     if (threadIdx.x < 16) {
-      const float level = table()[threadIdx.x] = Table::level_of(threadIdx.x);
+      const float level = table()[threadIdx.x] = Table::levels()[threadIdx.x];
       const u16 leading = float_to_half(level);
       split_table()[threadIdx.x] = leading | float_to_half(level - half_to_float(leading)) << 16;
     }
@@ -293,8 +319,10 @@ struct LookedUp : Element<4> {
   static DEVICE u32 level_pair(const u32* words, int bit, float) {
     return pick_bytes(split_level(words, bit), split_level(words, bit + 16), 0, 1, 4, 5);
   }
-  static DEVICE float level(const u32* words, int bit) {
-    return table()[words[bit / 32] >> bit % 32 & 15];
+#endif
+  template <typename Word>
+  static DEVICE auto level(const Word* words, int bit) {
+    return look_up(table(), words[bit / 32] >> bit % 32);
   }
   static DEVICE Neighbours neighbours(float scaled) {
     int below = 0;
@@ -306,14 +334,14 @@ struct LookedUp : Element<4> {
 __device__ const float IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                          1,    13,   25,  38,  53,  69,  89,  113};
 
-// Only the host encodes this one.
+// It has no `code`, since every scaling that it is used with searches.
 struct NonLinear4 : LookedUp<NonLinear4> {
-  static DEVICE float level_of(int code) { return IQ4_LEVELS[code]; }
+  static DEVICE const float* levels() { return IQ4_LEVELS; }
   static DEVICE float largest() { return 127.0f; }
 };
 
 struct NormalFloat4 : LookedUp<NormalFloat4> {
-  static DEVICE float level_of(int code) { return NF4_LEVELS[code]; }
+  static DEVICE const float* levels() { return NF4_LEVELS; }
   static DEVICE u64 code(float weight, float low, float high) {
     const float top = top_of(low, high);
     if (top == 0) return 0;
@@ -343,12 +371,15 @@ struct Signed : Integer<WIDTH, (1ull << (WIDTH - 1)) - 1> {
   typedef Integer<WIDTH, STEPS> Base;
   typedef typename Base::Real Real;
 
-  static DEVICE float level(const u32* words, int bit) {
+  template <typename Word>
+  static DEVICE auto level(const Word* words, int bit) {
     if constexpr (WIDTH <= NARROW_BITS) {
-      if (CONVERTS_QUICKLY) return (int)at_top<WIDTH>(words, bit) >> (32 - WIDTH);
-      return small_integer<WIDTH>(words, bit, STEPS + 1, STEPS + 1);
+      if (CONVERTS_QUICKLY)
+        return converted<float>(converted<int>(at_top<WIDTH>(words, bit)) >> (32 - WIDTH));
+      return small_integer<WIDTH>(words, bit, STEPS + 1, STEPS + 1.0f);
     }
-    return WIDTH == 32 ? (float)(int)words[bit / 32] : (float)(i64)two_words(words, bit);
+    if (WIDTH == 32) return converted<float>(converted<int>(words[bit / 32]));
+    return converted<float>(converted<i64>(two_words(words, bit)));
   }
   static DEVICE u32 level_pair(const u32* words, int bit, float) {
     return small_integer_pair<WIDTH>(words, bit, STEPS + 1, STEPS + 1);
@@ -367,9 +398,11 @@ struct Unsigned : Integer<WIDTH, (~0ull >> (64 - WIDTH))> {
   typedef Integer<WIDTH, STEPS> Base;
   typedef typename Base::Real Real;
 
-  static DEVICE float level(const u32* words, int bit) {
+  template <typename Word>
+  static DEVICE auto level(const Word* words, int bit) {
     if constexpr (WIDTH <= NARROW_BITS) return small_integer<WIDTH>(words, bit, 0, 0.0f);
-    return WIDTH == 32 ? (float)words[bit / 32] : (float)two_words(words, bit);
+    return WIDTH == 32 ? converted<float>(words[bit / 32])
+                       : converted<float>(two_words(words, bit));
   }
   static DEVICE u32 level_pair(const u32* words, int bit, float zero) {
     return small_integer_pair<WIDTH>(words, bit, 0, zero);
@@ -396,7 +429,8 @@ struct Binary : Element<1> {
     const u32 signs = side_by_side<4>(words, start, start + 4) << (15 - position);
     return mask_then_xor(signs, 0x80008000, 0x3c003c00);
   }
-  static DEVICE float level(const u32* words, int bit) {
+  template <typename Word>
+  static DEVICE auto level(const Word* words, int bit) {
     return float_of(mask_then_xor(at_top<1>(words, bit), 0x80000000, bits_of(1.0f)));
   }
   static DEVICE u64 code(float weight, float, float) { return weight < 0; }

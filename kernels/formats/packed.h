@@ -1,6 +1,5 @@
-// A packed matrix in device memory. The host defines FORMAT, a type of elements.h; SCALING, one of
-// scalings.h; and GROUP, the inputs that share a scale (0 for a whole row).
-// dtypesweep/backends/gpu/layout.py is the twin.
+// A packed matrix in device memory. The host defines what format.h needs, and GROUP, the inputs
+// that share a scale (0 for a whole row). dtypesweep/backends/gpu/layout.py is the twin.
 //
 // The matrix is cut into tiles of 8 rows, and along its inputs into K-tiles of 128. Padding holds
 // code 0. One K-tile of one tile is 32 slots of 32 codes, a slot for each thread of a warp:
@@ -19,15 +18,9 @@
 //
 // A warp is 32 consecutive threads on every vendor, so half of a wave that is 64 wide.
 
-#include "formats/elements.h"
-
-typedef FORMAT Format;
-constexpr int BITS = Format::BITS;
 constexpr int TILE_ROWS = 8;
 
-#include "formats/scalings.h"
-
-typedef SCALING Scaling;
+#include "formats/format.h"
 
 constexpr int WARP = 32;
 constexpr int QUARTERS = 4;
@@ -35,36 +28,14 @@ constexpr int QUARTER = 32;
 constexpr int K_TILE = QUARTERS * QUARTER;
 constexpr int LOAD_WORDS = BITS % 4 == 0 ? 4 : BITS % 2 == 0 ? 2 : 1;
 
-// A run is the codes that a thread holds in registers at once.
-constexpr int RUN = BITS % 16 ? QUARTER : 8;
 constexpr int RUNS_PER_K_TILE = QUARTER / RUN;
-constexpr int RUN_WORDS = RUN * BITS / 32;
 
 // A quarter lies within one group, unless groups end at odd multiples of 16.
 constexpr int SEGMENT = GROUP % QUARTER == 0 ? QUARTER : 16;
 constexpr int SEGMENTS = QUARTER / SEGMENT;
 constexpr int RUN_SEGMENTS = (RUN + SEGMENT - 1) / SEGMENT;
 
-struct Run {
-  u32 words[RUN_WORDS];
-
-  DEVICE float level(int index) const { return Format::level(words, index * BITS); }
-
-  // The level less `zero`, at no cost beyond the level's own.
-  DEVICE float centred(int index, float zero) const {
-    if constexpr (Format::OFFSET && BITS <= NARROW_BITS) {
-      return small_integer<BITS>(words, index * BITS, 0, zero);
-    }
-    return level(index);
-  }
-
-  // Those at `index` and `index + 4` as float16, for an element whose levels it holds exactly.
-  template <typename Element = Format>
-  DEVICE u32 centred_pair(int index, float zero) const {
-    if constexpr (Element::DECODES_PAIRS) return Element::level_pair(words, index * BITS, zero);
-    return pack_halves(centred(index, zero), centred(index + 4, zero));
-  }
-};
+typedef RunOf<u32> Run;
 
 DEVICE u32 group_of(u32 column) { return GROUP ? column / (GROUP ? GROUP : 1u) : 0; }
 

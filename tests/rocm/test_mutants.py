@@ -2,7 +2,7 @@
 
 import pytest
 
-from dtypesweep.backends.gpu.source import KERNEL_FOLDER
+from dtypesweep.backends.source import KERNEL_FOLDER
 from tests.helpers import python
 from tests.hipsim.launcher import environment
 

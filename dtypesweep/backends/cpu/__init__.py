@@ -1,1 +1,1 @@
-"""The CPU backend, which needs only NumPy."""
+"""The CPU backend: NumPy for tiny work, and kernels compiled for this machine for the rest."""

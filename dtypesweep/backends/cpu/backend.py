@@ -1,73 +1,43 @@
-"""The CPU backend: NumPy and BLAS in float32. Weights stay packed, and are decoded by slabs."""
+"""The portable CPU kernels: NumPy and BLAS. Weights stay packed, and are decoded by slabs."""
 
-import platform
-from contextlib import AbstractContextManager, nullcontext, suppress
-from pathlib import Path
+from typing import cast
 
 import numpy as np
 
 from dtypesweep.arrays import Array, position_signs
 from dtypesweep.backends.base import (
-    DeviceFacts,
-    GenericBackend,
+    Backend,
     HostTimed,
-    Identity,
     Recording,
     Work,
 )
 from dtypesweep.backends.cpu import attention
+from dtypesweep.backends.cpu.host import HostBackend, log_mass, softplus
 from dtypesweep.backends.cpu.scan import recurrence, rounded_recurrence
 from dtypesweep.backends.operators import (
     PROBES,
     SCORE,
     Attend,
-    Choices,
-    ExpertStack,
     Rotary,
     Scan,
     StateRounding,
 )
+from dtypesweep.backends.vendors import COMPILED
+from dtypesweep.errors import BackendError, warn
 from dtypesweep.formats.activations import ActivationFormat, round_activations
 from dtypesweep.formats.codec import Encoded, Encoder, MatrixSource, decode_rows, matrix_shape
 from dtypesweep.formats.digest import MatrixHash, hash_matrix
 from dtypesweep.formats.storage import Storage
-from dtypesweep.parallel import BLOCK_ELEMENTS, core_count, row_blocks, spans, thread_map
-from dtypesweep.spec.blocks import Routing
+from dtypesweep.parallel import BLOCK_ELEMENTS, row_blocks, spans, thread_map
 
 _SLAB_ELEMENTS = 1 << 22
-
-
-def _processor_name() -> str:
-    with suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
-
-
-def _softplus(x: Array) -> Array:
-    result: Array = np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
-    return result
+# NumPy does less work than this in about the time that a dtype's kernels take to compile.
+_WORTH_COMPILING = 1 << 31
 
 
 def _silu(x: Array) -> Array:
     result: Array = x * np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))
     return result
-
-
-def _log_mass(logits: Array) -> tuple[Array, Array]:
-    """Gives each row's log-sum-exp, and its probabilities."""
-    peak = logits.max(1, keepdims=True)
-    weights = np.exp(logits - peak)
-    mass = weights.sum(1, keepdims=True)
-    weights /= mass
-    return (np.log(mass) + peak)[:, 0], weights
-
-
-def _among_best(values: Array, count: int) -> Array:
-    """Marks each row's largest values. Of equal ones, the first wins."""
-    marks: Array = np.argsort(-values, kind="stable").argsort() < count
-    return marks
 
 
 def _finish_scan(scan: Scan[Array], y: Array, out: Array) -> None:
@@ -78,38 +48,42 @@ def _finish_scan(scan: Scan[Array], y: Array, out: Array) -> None:
 
 def _step_sizes(scan: Scan[Array]) -> Array:
     delta = scan.delta if scan.delta_bias is None else scan.delta + scan.delta_bias
-    return np.clip(_softplus(delta), *scan.delta_limit)
+    return np.clip(softplus(delta), *scan.delta_limit)
 
 
-class CpuBackend(GenericBackend[Array, Encoded]):
-    chunk_tokens = 2048
-    logit_elements = 1 << 24
-    flush_bytes = 1 << 28
-    has_own_encoder = has_graphs = False
-    computes_on_host = True
+class CpuBackend(HostBackend[Encoded]):
+    """`kernels` is the set that was asked for. The compiled set is a backend that this one owns."""
 
-    def __init__(self) -> None:
-        name, target = _processor_name(), platform.machine()
-        device = DeviceFacts(name=name, target=target, cores=core_count())
-        self.identity = Identity("cpu", device)
+    has_own_encoder = False
+    needs_blas = True
 
-    def scope(self, varying: bool = False) -> AbstractContextManager[object]:
-        return nullcontext()
+    def __init__(self, kernels: str | None = None) -> None:
+        super().__init__()
+        self._asked = kernels
+        self._compiled: Backend | None = None
 
-    def empty(self, rows: int, columns: int) -> Array:
-        return np.empty((rows, columns), np.float32)
+    def with_kernels(self, kernels: str) -> Backend:
+        if kernels != COMPILED:
+            return cast(Backend, self)
+        if self._compiled is None:
+            # Only now, so that tiny work does not wait for the import.
+            from dtypesweep.backends.cpu.compiled import CompiledBackend
 
-    def upload(self, array: Array) -> Array:
-        return np.array(array, ndmin=2, order="C")
+            self._compiled = cast(Backend, CompiledBackend())
+        return self._compiled
 
-    def read(self, tensor: Array) -> Array:
-        return tensor.copy()
+    def suited_to(self, work: float) -> Backend:
+        if self._asked or work < _WORTH_COMPILING:
+            return self.with_kernels(self._asked or "portable")
+        try:
+            return self.with_kernels(COMPILED)
+        except BackendError as error:
+            warn(f"the CPU's compiled kernels cannot be used ({error}), so NumPy's slower ones are")
+            return self.with_kernels("portable")
 
-    def copy(self, source: Array, out: Array) -> None:
-        out[:] = source
-
-    def zero(self, tensor: Array) -> None:
-        tensor.fill(0)
+    def close(self) -> None:
+        if self._compiled:
+            self._compiled.close()
 
     def pack(self, source: MatrixSource, storage: Storage) -> Encoded:
         return Encoder(source, storage).encode()
@@ -117,18 +91,11 @@ class CpuBackend(GenericBackend[Array, Encoded]):
     def load(self, encoded: Encoded) -> Encoded:
         return encoded
 
-    def gram(self, left: Array, right: Array, out: Array) -> None:
-        out += left.T @ right
-
     def hash_matrix(self, matrix: Encoded) -> MatrixHash:
         return hash_matrix(matrix)
 
     def record(self, work: Work) -> Recording:
         return HostTimed(work)
-
-    def reader(self, size: int) -> Work:
-        parts = np.array_split(np.ones(size // 8, np.uint64), core_count())
-        return lambda: thread_map(np.max, parts)
 
     def embed(self, matrix: Encoded, ids: Array, out: Array) -> None:
         rows, places = np.unique(ids[:, 0], return_inverse=True)
@@ -210,63 +177,13 @@ class CpuBackend(GenericBackend[Array, Encoded]):
     def scale_add(self, x: Array, factor: float, residual: Array | None, out: Array) -> None:
         out[:] = np.float32(factor) * x if residual is None else np.float32(factor) * x + residual
 
-    def route(
-        self,
-        x: Array,
-        router: Array,
-        correction: Array | None,
-        routing: Routing,
-        out: Choices[Array],
-    ) -> None:
-        merits = logits = x @ router.T
-        if routing.scoring == "sigmoid":
-            merits = scores = np.exp(-_softplus(-logits))
-        else:
-            scores = _log_mass(logits)[1]
-        merits = merits if correction is None else merits + correction
-        if routing.kept_groups < routing.groups:
-            grouped = merits.reshape(len(x), routing.groups, -1)
-            kept = _among_best(np.sort(grouped)[..., -2:].sum(-1), routing.kept_groups)
-            merits = np.where(kept[..., None], grouped, -np.inf).reshape(merits.shape)
-        chosen = _among_best(merits, routing.chosen)
-        out.experts.view(np.int32)[:, 0] = np.nonzero(chosen)[1]
-        shares = scores * chosen
-        if routing.normalised:
-            shares /= shares.sum(1, keepdims=True) + np.float32(1e-20)
-        out.shares[:] = shares * np.float32(routing.factor)
-
-    def linear_by_expert(
-        self, x: Array, stack: ExpertStack[Array, Encoded], experts: Array, out: Array
-    ) -> None:
-        for index, (matrix, bias) in enumerate(zip(stack.matrices, stack.biases, strict=True)):
-            if matrix and (pairs := np.flatnonzero(experts.view(np.int32) == index)).size:
-                rows = self.empty(len(pairs), out.shape[1])
-                self.linear(x[pairs // (len(out) // len(x))], matrix, rows, bias)
-                out[pairs] = rows
-
-    def add_experts(
-        self, x: Array, choices: Choices[Array], residual: Array | None, out: Array
-    ) -> None:
-        chosen = choices.experts.view(np.int32).reshape(len(out), -1)
-        shares = np.take_along_axis(choices.shares, chosen, 1)
-        total = np.einsum("tp,tpc->tc", shares, x.reshape(*chosen.shape, -1))
-        out[:] = total if residual is None else total + residual
-
-    def take_rows(self, x: Array, ids: Array, out: Array) -> None:
-        out[:] = x[ids[:, 0]]
-
-    def add_rows(self, x: Array, ids: Array, shares: Array, out: Array) -> None:
-        out[ids[:, 0]] += shares[ids[:, 0]] * x
-
     def rotary(
         self, x: Array, out: Array, rotary: Rotary, past: Array | None = None, sequences: int = 1
     ) -> None:
         heads = x.reshape(sequences, len(x) // sequences, -1, rotary.head_width)
         pairs, distance = rotary.rotated // 2, rotary.pairing // 2
-        frequencies = rotary.base ** (-np.arange(pairs) / distance)
-        frequencies *= rotary.scaling.multipliers(frequencies)
         start = rotary.start + (0 if past is None else int(past[0, 0]))
-        angles = (start + np.arange(heads.shape[1]))[:, None, None] * frequencies
+        angles = (start + np.arange(heads.shape[1]))[:, None, None] * rotary.frequencies()
         cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
         first, second = heads[..., :pairs], heads[..., distance : distance + pairs]
         turned = heads.copy()
@@ -282,14 +199,14 @@ class CpuBackend(GenericBackend[Array, Encoded]):
             y, m, record = logits[rows].astype("f8"), master[rows].astype("f8"), scores[rows]
             with np.errstate(invalid="ignore"):
                 gap = m - y
-                (log_mass, _), (master_log_mass, master_share) = _log_mass(y), _log_mass(m)
+                (mass, _), (master_mass, master_share) = log_mass(y), log_mass(m)
                 record["sum"] = y.sum(1)
                 for name, values in ("squares", y), ("error_squares", gap), ("master_squares", m):
                     record[name] = np.einsum("ij,ij->i", values, values)
                 record["probes"] = np.einsum("ij,pj->ip", y, signs)
-                record["nll"] = log_mass - np.take_along_axis(y, targets[rows], 1)[:, 0]
+                record["nll"] = mass - np.take_along_axis(y, targets[rows], 1)[:, 0]
                 mean_gap = np.einsum("ij,ij->i", master_share, gap)
-                record["kl"] = mean_gap + (log_mass - master_log_mass)
+                record["kl"] = mean_gap + (mass - master_mass)
                 record["agrees"] = y.argmax(1) == m.argmax(1)
 
         thread_map(score_rows, spans(len(logits), max(1, BLOCK_ELEMENTS // 4 // logits.shape[1])))

@@ -7,13 +7,14 @@ import platform
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import astuple
-from typing import Self
+from typing import cast
 
 import numpy as np
 
 from dtypesweep.arguments import option
 from dtypesweep.arrays import Array
 from dtypesweep.backends.base import (
+    Backend,
     DeviceFacts,
     GenericBackend,
     Identity,
@@ -43,7 +44,7 @@ from dtypesweep.backends.gpu.plans import Plan, format_program
 from dtypesweep.backends.gpu.programs import programs_for
 from dtypesweep.backends.gpu.runtime import Operand, Runtime, over
 from dtypesweep.backends.gpu.scans import ScanLaunch
-from dtypesweep.backends.gpu.source import Program, sources_digest
+from dtypesweep.backends.gpu.source import Program
 from dtypesweep.backends.operators import (
     SCORE,
     Attend,
@@ -55,10 +56,11 @@ from dtypesweep.backends.operators import (
     StateRounding,
 )
 from dtypesweep.backends.shapes import Shape
+from dtypesweep.backends.source import sources_digest
 from dtypesweep.backends.vendors import FASTEST
 from dtypesweep.errors import InputError
 from dtypesweep.formats.activations import BFLOAT16, ActivationFormat
-from dtypesweep.formats.codec import Encoded, Encoder, MatrixSource, clipped_extremes
+from dtypesweep.formats.codec import Encoded, MatrixSource, clipped_extremes
 from dtypesweep.formats.digest import MatrixHash, hash_tensor_scale
 from dtypesweep.formats.storage import Storage
 from dtypesweep.spec.blocks import Routing
@@ -132,10 +134,10 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
     def _linears(self) -> Linears:
         return Linears(self.runtime, self.device, self._kernels)
 
-    def with_kernels(self, kernels: str) -> Self:
+    def with_kernels(self, kernels: str) -> Backend:
         twin = copy.copy(self)
         twin._kernels = kernels
-        return twin
+        return cast(Backend, twin)
 
     def close(self) -> None:
         self._owned.close()
@@ -200,7 +202,7 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
 
     def pack(self, source: MatrixSource, storage: Storage) -> DeviceMatrix:
         if not storage.device_can_encode:
-            return self.load(Encoder(source, storage).encode())
+            return self.load(self.encode(source, storage))
         tiling, program = Tiling(storage, *source.shape), plans.encode(storage)
         matrix = self._new_matrix(tiling)
         with self.scope():

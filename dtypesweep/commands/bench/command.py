@@ -196,7 +196,8 @@ def bench(
         report.results.append(row)
         on_row(row)
 
-    with running(report, backend_request) as backend:
+    # However small the work, it is the fastest kernels' speed that is wanted.
+    with running(report, backend_request, math.inf) as backend:
         if backend is None:
             return report
         if warning := backend.identity.graph_warning:

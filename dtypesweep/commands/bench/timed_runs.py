@@ -57,7 +57,7 @@ def linear_runs(
     # What the host must encode, it encodes only once.
     stored = StoredMatrix(source, storage)
     if not storage.device_can_encode:
-        stored = StoredMatrix(source, storage, stored.encode())
+        stored = StoredMatrix(source, storage, backend.encode(source, storage))
     matrices = [backend.mount(stored) for _ in range(_copies(backend, size))]
 
     def run(tokens: int) -> TimedRun:

@@ -14,6 +14,7 @@ from dtypesweep.commands.outcome import Interrupted
 from dtypesweep.errors import BackendError, BackendUnavailable
 
 OnRow = Callable[[CheckRow], None]
+OnCount = Callable[[int], None]
 
 
 @contextmanager
@@ -40,10 +41,10 @@ def _on_device(request: CheckRequest, vendor: str, index: int, on_row: OnRow) ->
     return DeviceProcess(replace(request, backend_request=backend_request), on_row)
 
 
-def _one_device(request: CheckRequest, on_row: OnRow) -> CheckReport:
-    report = run_checks(request, on_row, stop_at_hipblaslt=True)
-    left = request.jobs[len(report.results) :]
-    if report.complete and report.device and left:
+def _one_device(request: CheckRequest, on_row: OnRow, on_count: OnCount) -> CheckReport:
+    report = run_checks(request, on_row, on_count=on_count, stop_at_hipblaslt=True)
+    left = [job for job in request.jobs if job[0].op == "vendor"]
+    if report.complete and report.device and report.backend == "rocm" and left:
         # hipBLASLt is optional, and can crash when it lacks files for a chip.
         process = _on_device(replace(request, jobs=left), "rocm", report.device["index"], on_row)
         with _gathering(report, [process]):
@@ -56,7 +57,7 @@ def _one_device(request: CheckRequest, on_row: OnRow) -> CheckReport:
     return report
 
 
-def _every_gpu(request: CheckRequest, on_row: OnRow) -> CheckReport:
+def _every_gpu(request: CheckRequest, on_row: OnRow, on_count: OnCount) -> CheckReport:
     backend_request, counts = request.backend_request, {}
     report = CheckReport(settings={"iterations": request.iterations})
     for vendor in VENDORS if backend_request.backend == "auto" else [backend_request.backend]:
@@ -71,7 +72,7 @@ def _every_gpu(request: CheckRequest, on_row: OnRow) -> CheckReport:
     if not (counts or report.results):
         # With no GPU this is a plain `check`, whose SKIP has just been said.
         alone = replace(backend_request, device=None, on_skip=None)
-        return _one_device(replace(request, backend_request=alone), on_row)
+        return _one_device(replace(request, backend_request=alone), on_row, on_count)
     gpus = [(vendor, index) for vendor, count in counts.items() for index in range(count)]
     processes = [_on_device(request, vendor, index, on_row) for vendor, index in gpus]
     report.backend = next(iter(counts), None)
@@ -98,8 +99,14 @@ def _skip_failure(report: CheckReport) -> str | None:
     return None
 
 
-def check(request: CheckRequest, every_gpu: bool, fail_on_skip: bool, on_row: OnRow) -> CheckReport:
-    report = (_every_gpu if every_gpu else _one_device)(request, on_row)
+def check(
+    request: CheckRequest,
+    every_gpu: bool,
+    fail_on_skip: bool,
+    on_row: OnRow,
+    on_count: OnCount = lambda count: None,
+) -> CheckReport:
+    report = (_every_gpu if every_gpu else _one_device)(request, on_row, on_count)
     if every_gpu and report.devices:
         first = report.devices[0]
         report.backend, report.device, report.kernels = first.backend, first.device, first.kernels

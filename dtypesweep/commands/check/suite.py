@@ -2,7 +2,7 @@
 
 import time
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +11,7 @@ import numpy as np
 
 from dtypesweep.backends.base import Backend
 from dtypesweep.backends.shapes import Shape
+from dtypesweep.backends.vendors import COMPILED
 from dtypesweep.commands.check import dump
 from dtypesweep.commands.check.records import (
     CheckedDevice,
@@ -41,13 +42,27 @@ def select(dtypes: list[DType], ops: Iterable[str], kernels: str | None = None) 
     for dtype in dtypes:
         first = dtype is dtypes[0]
         cases += (case for op in OPERATORS.values() for case in op.dtype_cases(dtype, first))
-    chosen = (case for case in cases if not kernels or case.kernels in (None, kernels))
+    chosen = (
+        case
+        for case in cases
+        if not kernels or case.kernels in (None, kernels) or kernels == COMPILED
+    )
     return _vendor_last([(case, None) for case in chosen if case.op in wanted])
 
 
 def _vendor_last(jobs: list[Job]) -> list[Job]:
     """A crash inside the vendor's library must not cost the other checks."""
     return sorted(jobs, key=lambda job: job[0].op == "vendor")
+
+
+def _for_sets(jobs: list[Job], kernel_sets: Sequence[str]) -> list[Job]:
+    """The compiled set shares no kernel with the portable one, so it takes that one's cases too."""
+    if COMPILED not in kernel_sets:
+        return [job for job in jobs if job[1] is not None or job[0].kernels != COMPILED]
+    made = (case for case, dumped in jobs if dumped is None and case.kernels != "matrix")
+    cases = (replace(case, kernels=COMPILED) for case in made if OPERATORS[case.op].is_compiled)
+    kept = (job for job in _for_sets(jobs, ()) if job[1] is not None or "portable" in kernel_sets)
+    return [*kept, *((case, None) for case in cases)]
 
 
 def from_dump(folder: Path) -> list[Job]:
@@ -136,13 +151,14 @@ def run_checks(
     request: CheckRequest,
     on_row: Callable[[CheckRow], None],
     on_open: Callable[[CheckedDevice], None] = lambda device: None,
+    on_count: Callable[[int], None] = lambda count: None,
     stop_at_hipblaslt: bool = False,
 ) -> CheckReport:
     """A dump runs on the kernels that the request names, else on its own, else on the default."""
     jobs, backend_request, iterations = request.jobs, request.backend_request, request.iterations
     report = CheckReport(settings={"iterations": iterations})
     # Faults are what this looks for, so it must not fall back around them.
-    with running(report, backend_request, self_test=False) as backend:
+    with running(report, backend_request, work=None) as backend:
         if backend is None:
             return report
         available = backend.kernel_sets
@@ -156,6 +172,12 @@ def run_checks(
         if identity.graph_warning and any(case.op == "graph" for case, _ in jobs):
             report.warn(identity.graph_warning)
         where = {k: getattr(report, k) for k in ("backend", "device", "versions", "warnings")}
+        jobs = _for_sets(jobs, [backend_request.kernels] if backend_request.kernels else available)
+        on_count(len(jobs))
+        if compiled := [
+            job for job in jobs if job[0].kernels == COMPILED and COMPILED in available
+        ]:
+            backend.with_kernels(COMPILED).expect(shapes_of(compiled))
         backend.expect(shapes_of(jobs))
         for case, dumped in jobs:
             if stop_at_hipblaslt and (identity.backend, case.op) == ("rocm", "vendor"):

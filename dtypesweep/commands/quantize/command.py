@@ -179,7 +179,7 @@ def quantize(
     # To skip a GPU that was named would be to succeed with no file.
     if backend_request.backend in VENDORS:
         backend_request = replace(backend_request, require_gpu=True)
-    with running(report, backend_request) as backend:
+    with running(report, backend_request, job.workload.work()) as backend:
         assert backend
         quantizer = _Quantizer(backend, job, verify, on_progress)
         report.settings |= quantizer.workload.settings

@@ -122,4 +122,5 @@ ROWS = Operator(
     run=_run_rows,
     cases=cases_of("rows", "tokens width taken", (2, 1, 1), (37, 257, 11)),
     shapes=["elementwise"],
+    is_compiled=False,
 )

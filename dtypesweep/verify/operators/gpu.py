@@ -73,6 +73,9 @@ GRAPH = Operator(
     run=run_graph,
     cases=cases_of("graph", f"{rotary.SIZES} new_start", (5, 3, 64, 32, 64, 3, 41)),
     shapes=["rotary"],
+    is_compiled=False,
 )
 _VENDOR_CASES = cases_of("vendor", "tokens rows columns", (64, 48, 32))
-VENDOR = Operator(name="vendor", make=make_vendor, run=run_vendor, cases=_VENDOR_CASES)
+VENDOR = Operator(
+    name="vendor", make=make_vendor, run=run_vendor, cases=_VENDOR_CASES, is_compiled=False
+)

@@ -78,4 +78,5 @@ OPERATOR = Operator(
     run=verified(verify, _arguments),
     cases=_CASES,
     shapes=["route"],
+    is_compiled=False,
 )

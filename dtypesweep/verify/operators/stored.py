@@ -9,6 +9,7 @@ from numpy.random import Generator
 from dtypesweep.arrays import Array
 from dtypesweep.backends.operators import Matrix, Tensor
 from dtypesweep.backends.shapes import EmbedShape, EncodeShape, Shape
+from dtypesweep.backends.vendors import COMPILED
 from dtypesweep.errors import DtypesweepWarning
 from dtypesweep.formats.codec import ArraySource, Encoded, Encoder
 from dtypesweep.formats.digest import hash_matrix
@@ -53,6 +54,8 @@ def _encode_cases(dtype: DType, first: bool) -> Iterator[Case]:
     takes_any_scale = Storage.of(dtype, "channel").scale == "channel"
     for scale in ("tensor", "channel", ODD_GROUP) if takes_any_scale else ("tensor",):
         yield dtype_case("encode", dtype, scale, rows=67, columns=301)
+    # Only the CPU's compiled kernels search. These rows also end on a word, as most do.
+    yield dtype_case("encode", dtype, "group:144", COMPILED, rows=35, columns=320, search=True)
 
 
 def _embed_cases(dtype: DType, first: bool) -> Iterator[Case]:
@@ -161,6 +164,8 @@ def make_encode(case: Case, random: Generator) -> Arrays:
     weights[4] *= np.exp2(random.integers(-30, 0, columns))
     if case.scale != "tensor":
         weights[5] = np.clip(weights[5], -1, 1) * np.float32(3e38)
+    if "search" in case.sizes:
+        return {"weights": weights, "importance": np.exp(normal(random, columns))}
     return {"weights": weights}
 
 
@@ -168,13 +173,17 @@ def run_encode(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output
     """Compares the device's encoder and digest against the host's."""
     if not memory.backend.has_own_encoder:
         raise Skipped("this backend uses the host's encoder, which would be compared with itself")
-    source = ArraySource(arrays["weights"])
+    backend, source, storage = memory.backend, ArraySource(arrays["weights"]), case.storage
     with warnings.catch_warnings(action="ignore", category=DtypesweepWarning):
-        matrix = memory.backend.pack(source, case.storage)
-        encoded = Encoder(source, case.storage).encode()
+        if (importance := arrays.get("importance")) is None:
+            matrix = backend.pack(source, storage)
+        else:
+            storage = Storage.of(storage.dtype, storage.scale or "tensor", "mse")
+            matrix = backend.load(backend.encode(source, storage, importance))
+        encoded = Encoder(source, storage, importance).encode()
     found, expected = (
         np.array(hashes, np.uint64)[:, None].view(np.uint32).astype(np.float64)
-        for hashes in (memory.backend.hash_matrix(matrix), hash_matrix(encoded))
+        for hashes in (backend.hash_matrix(matrix), hash_matrix(encoded))
     )
     # The values say which weight is wrong, and the hashes see what decoding would hide.
     return [

@@ -55,4 +55,5 @@ GRAM = Operator(
     run=_run_gram,
     cases=cases_of("gram", "tokens rows columns", (1, 1, 1), (37, 65, 130), (2049, 31, 33)),
     shapes=["gram"],
+    is_compiled=False,
 )

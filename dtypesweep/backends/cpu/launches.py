@@ -1,0 +1,139 @@
+"""Runs compiled kernels on every core, through kernels/cpu/launch.cpp, and records them."""
+
+import ctypes
+import itertools
+import struct
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+
+from dtypesweep.arrays import Array
+from dtypesweep.backends.base import HostTimed, Recording, Work
+from dtypesweep.backends.cpu.compiler import Compiler
+from dtypesweep.backends.cpu.tiles import LANES, Tiles, aligned
+from dtypesweep.backends.source import Variant
+from dtypesweep.parallel import core_count
+
+LAUNCHER = Variant("launch")
+# Costs count multiply-adds. The first is worth waking a thread for, and the second is worth taking
+# from the other threads.
+_THREAD_COST = 1 << 22
+_SHARE_COST = 1 << 16
+_PROGRESS_WORDS = 16
+_NAP_SECONDS = 5e-5
+# A recording keeps every tensor that it wrote. Work that writes more than this is slow enough not
+# to notice Python.
+_RECORDED_BYTES = 1 << 26
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """An array that a kernel takes by its address alone."""
+
+    array: Array | None
+
+
+# An array is a matrix of 4-byte values, which may be absent: the kernels' `View`.
+Operand = Array | None | Pointer | Tiles | int | float
+
+
+class Launch:
+    """A kernel's call. `cost` is that of one task, and `scratch` the vectors that a task needs."""
+
+    def __init__(
+        self, kernel: int, operands: Sequence[Operand], tasks: int, cost: int, scratch: int = 0
+    ) -> None:
+        fields: list[int | float] = []
+        for operand in operands:
+            if isinstance(operand, np.ndarray):
+                assert operand.strides[1] == 4 or operand.shape[1] == 1 or not operand.size
+                fields += operand.ctypes.data, operand.strides[0] // 4
+            elif isinstance(operand, Tiles):
+                fields += operand.operands
+            elif isinstance(operand, Pointer):
+                fields.append(0 if operand.array is None else operand.array.ctypes.data)
+            else:
+                fields += (0, 0) if operand is None else (operand,)
+        # Keys take all 64 bits, and no integer is negative.
+        layout = "".join("d" if isinstance(field, float) else "Q" for field in fields)
+        # The operands are kept so that their memory is.
+        self._kept = operands, ctypes.create_string_buffer(struct.pack(layout, *fields))
+        least_tasks = max(1, _SHARE_COST // max(cost, 1))
+        self.words = kernel, ctypes.addressof(self._kept[1]), tasks, least_tasks
+        self.cost, self.scratch = tasks * cost, scratch
+
+
+class Launcher:
+    def __init__(self, compiler: Compiler) -> None:
+        self._work = compiler.get(LAUNCHER).work
+        self._work.argtypes, self._work.restype = [ctypes.c_int64] * 6, ctypes.c_int64
+        self.threads = core_count()
+        self._helpers = ThreadPoolExecutor(self.threads)
+        self._steps: list[Launch | Work] | None = None
+        self._recorded_bytes = 0
+
+    def prepare(self, launches: Sequence[Launch], alone: bool = False) -> Work:
+        """Gives work that runs these in order."""
+        count, cost = len(launches), sum(launch.cost for launch in launches)
+        threads = 1 if alone else max(1, min(self.threads, cost // _THREAD_COST))
+        table = np.array([launch.words for launch in launches], np.uint64)
+        scratch_shape = max(launch.scratch for launch in launches), LANES
+
+        def take_part(progress: Array, kept: object = launches) -> None:
+            scratch, index = aligned(scratch_shape, np.float32), 0
+            addresses = table.ctypes.data, progress.ctypes.data
+            while (
+                index := self._work(*addresses, index, count, threads, scratch.ctypes.data)
+            ) < count:
+                time.sleep(_NAP_SECONDS)
+
+        def run() -> None:
+            # Each run has its own, since a helper that comes after the end must find it all done.
+            progress = aligned((count, _PROGRESS_WORDS), np.int64)
+            progress.fill(0)
+            for _ in range(threads - 1):
+                self._helpers.submit(take_part, progress)
+            take_part(progress)
+
+        return run
+
+    def run(self, step: Launch | Work) -> None:
+        """Runs a kernel, or NumPy's work, and adds it to any recording that is being made."""
+        steps, self._steps = self._steps, None
+        try:
+            (self.prepare([step]) if isinstance(step, Launch) else step)()
+        finally:
+            self._steps = steps
+        if steps is not None:
+            steps.append(step)
+
+    def note_tensor(self, size: int) -> None:
+        self._recorded_bytes += size
+        if self._recorded_bytes > _RECORDED_BYTES:
+            self._steps = None
+
+    def record(self, work: Work) -> Recording:
+        """Kernels that follow each other are then replayed without coming back to Python."""
+        self._steps, self._recorded_bytes = [], 0
+        try:
+            work()
+        finally:
+            steps, self._steps = self._steps, None
+        if not steps:
+            return HostTimed(work)
+        parts: list[Work] = []
+        for are_kernels, alike in itertools.groupby(steps, lambda step: isinstance(step, Launch)):
+            together = [*alike]
+            parts += (
+                [self.prepare(cast(list[Launch], together))]
+                if are_kernels
+                else cast(list[Work], together)
+            )
+        return HostTimed(lambda: [part() for part in parts])
+
+    def close(self) -> None:
+        self._helpers.shutdown()
