@@ -4,6 +4,18 @@
 #include "cpu/kernel.h"
 #include "common/activations.h"
 
+constexpr int USUAL_TAPS = 4;
+
+// In decoding, a whole transposition would take longer than the convolution.
+DEVICE void read_usual_taps(const float* channels, Floats* taps) {
+  const Floats a = load(channels), b = load(channels + LANES), c = load(channels + 2 * LANES),
+               d = load(channels + 3 * LANES);
+  taps[0] = even_lanes(even_lanes(a, b), even_lanes(c, d));
+  taps[1] = even_lanes(odd_lanes(a, b), odd_lanes(c, d));
+  taps[2] = odd_lanes(even_lanes(a, b), even_lanes(c, d));
+  taps[3] = odd_lanes(odd_lanes(a, b), odd_lanes(c, d));
+}
+
 struct Conv {
   View x, weight, bias, state, out;
   i64 length, channels, taps, span;
@@ -16,16 +28,19 @@ struct Conv {
       return time < kept ? &state(sequence * kept + time, 0)
                          : &x(sequence * length + time - kept, 0);
     };
-    for (i64 channel = first; channel < end; ++channel) {
-      for (i64 tap = 0; tap < taps; ++tap) {
-        ((float*)weights)[tap * span + channel - first] = weight(channel, tap);
+    for (i64 i = first; i < end; i += LANES) {
+      Floats* own = weights + (i - first) / LANES * taps;
+      if (taps == USUAL_TAPS && weight.stride == taps && i + LANES <= end) {
+        read_usual_taps(&weight(i, 0), own);
+      } else {
+        read_columns(weight, i, end - i, taps, own);
       }
     }
     for (i64 time = 0; time < length; ++time) {
       for (i64 i = first; i < end; i += LANES) {
         Floats sum = bias ? load(&bias(0, i), end - i) : 0;
         for (i64 tap = 0; tap < taps; ++tap) {
-          sum = fmaf(load((float*)weights + tap * span + i - first, end - i),
+          sum = fmaf(weights[(i - first) / LANES * taps + tap],
                      load(inputs(time + tap) + i, end - i), sum);
         }
         store(&out(sequence * length + time, i), silu(sum), end - i);

@@ -7,9 +7,21 @@
 
 // The columns that surely share a scale.
 constexpr int SEGMENT = RUN < 16 ? RUN : GROUP ? GROUP : 16;
-constexpr int PREFETCHED_VECTORS = 48;
+constexpr int PREFETCHED_VECTORS = 64;
 
 typedef RunOf<Bits> Run;
+
+// The level less `zero`. A 4-bit float is quicker to look up, on a machine with an instruction for
+// that.
+DEVICE Floats level_of(const Run& run, int index, Floats zero) {
+  if constexpr (LOOKS_UP_QUICKLY && __is_base_of(Minifloat<2, 1, 1, FINITE>, Format)) {
+    float table[16];
+    UNROLL for (u32 code = 0; code < 16; ++code) table[code] =
+        Minifloat<2, 1, 1, FINITE>::level(&code, 0);
+    return look_up(table, run.words[index / 8] >> index % 8 * 4);
+  }
+  return run.centred(index, zero);
+}
 
 struct Scales {
   Floats scale, offset, zero, remainder;
@@ -52,7 +64,7 @@ EXPORTED void decode(const Tiles& shared, i64 tile, i64 first, i64 end,
     UNROLL for (int start = 0; start < RUN; start += SEGMENT) {
       const Scales scales = scales_of(matrix, tile, column + start);
       UNROLL for (int i = start; i < start + SEGMENT; ++i) {
-        weights[i * PANEL_VECTORS] = weights_of(run.level(i), scales);
+        weights[i * PANEL_VECTORS] = weights_of(level_of(run, i, 0), scales);
       }
     }
   }
@@ -80,7 +92,7 @@ struct LinearByRows {
         Floats sums[CHAINS] = {};
         UNROLL for (int i = first; i < first + SEGMENT; ++i) {
           const Floats factor =
-              SCALES_SUMS ? run.centred(i, scales.zero) : weights_of(run.level(i), scales);
+              SCALES_SUMS ? level_of(run, i, scales.zero) : weights_of(run.level(i), scales);
           sums[i % CHAINS] = fmaf(factor, inputs[column + i], sums[i % CHAINS]);
         }
         Floats sum = sums[0] + sums[1];

@@ -5,11 +5,7 @@
 
 #include "cpu/vectors.h"
 
-#ifdef _WIN32
-#define EXPORTED extern "C" __declspec(dllexport)
-#else
 #define EXPORTED extern "C" __attribute__((visibility("default")))
-#endif
 
 #define KERNEL(name, Operands)                                                      \
   EXPORTED void name(const Operands* shared, i64 first, i64 end, Floats* scratch) { \

@@ -15,8 +15,7 @@ struct Launch {
 
 // Each count has a cache line to itself.
 struct Progress {
-  alignas(64) i64 taken;
-  alignas(64) i64 done;
+  i64 taken, after_taken[7], done, after_done[7];
 };
 
 DEVICE void pause() {

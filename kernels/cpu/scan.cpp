@@ -53,6 +53,11 @@ struct Scan {
     if (head_channels > 1) heads = converted<int>(converted<double>(heads) / (double)head_channels);
 
     Floats *h = scratch, *rates = scratch + states;
+    // In decoding, the next task's state and rates come from memory while this one's are used.
+    for (i64 i = 0; length == 1 && i < LANES * states; i += LANES) {
+      __builtin_prefetch(state.address(state_row + LANES, i));
+      if (decays > 1) __builtin_prefetch(a_log.address(channel + LANES, i));
+    }
     read_columns(state, state_row, count, states, h);
     if (head_channels == 1) read_columns(a_log, channel, count, decays, rates);
     for (i64 n = 0; n < decays; ++n) {

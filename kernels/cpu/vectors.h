@@ -21,6 +21,12 @@ constexpr int VECTOR_REGISTERS = 8;
 constexpr int VECTOR_REGISTERS = 4;
 #endif
 
+#if defined(__AVX2__) || defined(__aarch64__)
+constexpr bool LOOKS_UP_QUICKLY = true;
+#else
+constexpr bool LOOKS_UP_QUICKLY = false;
+#endif
+
 constexpr Ints LANE = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 constexpr float INFINITE = __builtin_inff();
 
@@ -86,13 +92,27 @@ DEVICE Floats look_up(const float* table, Bits index) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   // Left to itself, the compiler would do this a lane at a time.
   const Floats entries = load(table);
-  auto half = [&](decltype(index.lo) places) {
-    return places & 8 ? __builtin_shufflevector(entries.hi, places)
-                      : __builtin_shufflevector(entries.lo, places);
+  auto half = [&](auto places) {
+    return (places & 8) != 0 ? __builtin_shufflevector(entries.hi, places)
+                             : __builtin_shufflevector(entries.lo, places);
   };
   Floats found;
   found.lo = half(index.lo), found.hi = half(index.hi);
   return found;
+#elif defined(__aarch64__)
+  // Its instruction looks up bytes, in four registers.
+  constexpr int SIXTEEN_BYTES = 32;
+  typedef signed char Bytes __attribute__((vector_size(16)));
+  struct Registers {
+    Bytes at[4];
+  };
+  const Registers entries = __builtin_bit_cast(Registers, load(table));
+  Registers found = __builtin_bit_cast(Registers, (index & 15) * 0x04040404 + 0x03020100);
+  UNROLL for (Bytes& part : found.at) {
+    part = __builtin_neon_vqtbl4q_v(entries.at[0], entries.at[1], entries.at[2], entries.at[3],
+                                    part, SIXTEEN_BYTES);
+  }
+  return __builtin_bit_cast(Floats, found);
 #else
   return __builtin_shufflevector(load(table), index);
 #endif

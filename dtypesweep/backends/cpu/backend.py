@@ -28,7 +28,7 @@ from dtypesweep.formats.activations import ActivationFormat, round_activations
 from dtypesweep.formats.codec import Encoded, Encoder, MatrixSource, decode_rows, matrix_shape
 from dtypesweep.formats.digest import MatrixHash, hash_matrix
 from dtypesweep.formats.storage import Storage
-from dtypesweep.parallel import BLOCK_ELEMENTS, row_blocks, spans, thread_map
+from dtypesweep.parallel import BLOCK_ELEMENTS, core_count, row_blocks, spans, thread_map
 
 _SLAB_ELEMENTS = 1 << 22
 # NumPy does less work than this in about the time that a dtype's kernels take to compile.
@@ -96,6 +96,10 @@ class CpuBackend(HostBackend[Encoded]):
 
     def record(self, work: Work) -> Recording:
         return HostTimed(work)
+
+    def reader(self, size: int) -> Work:
+        parts = np.array_split(np.ones(size // 8, np.uint64), core_count())
+        return lambda: thread_map(np.max, parts)
 
     def embed(self, matrix: Encoded, ids: Array, out: Array) -> None:
         rows, places = np.unique(ids[:, 0], return_inverse=True)

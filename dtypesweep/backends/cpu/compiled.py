@@ -13,7 +13,7 @@ from dtypesweep.backends.cpu import variants
 from dtypesweep.backends.cpu.compiler import Compiler
 from dtypesweep.backends.cpu.host import HostBackend
 from dtypesweep.backends.cpu.launches import Launch, Launcher, Operand, Pointer
-from dtypesweep.backends.cpu.tiles import LANES, Tiles, padded, vectors
+from dtypesweep.backends.cpu.tiles import LANES, VECTOR_BYTES, Tiles, aligned, padded, vectors
 from dtypesweep.backends.operators import (
     SCORE,
     Attend,
@@ -41,6 +41,7 @@ _PANEL_TOKENS = 264
 # Up to this many queries of a KV head, a panel would be mostly empty.
 _QUERIES_BY_ROWS = 16
 _CONV_CHANNELS = 256
+_STREAM_TASKS = 64
 # What reading a value from memory, or an exponential, costs in multiply-adds.
 _PASS_COST = 16
 
@@ -84,6 +85,19 @@ class CompiledBackend(HostBackend[Tiles]):
     def record(self, work: Work) -> Recording:
         return self.launcher.record(work)
 
+    def reader(self, size: int) -> Work:
+        # Untouched pages would all be one page of zeros.
+        memory = aligned((size,), np.uint8)
+        memory.fill(1)
+        tasks = _STREAM_TASKS
+        operands, cost = (
+            (Pointer(memory), size // tasks // VECTOR_BYTES),
+            size // tasks * _PASS_COST,
+        )
+        return functools.partial(
+            self._launch, variants.STREAM, "stream", *operands, tasks=tasks, cost=cost, scratch=1
+        )
+
     def empty(self, rows: int, columns: int) -> Array:
         self.launcher.note_tensor(4 * rows * columns)
         return super().empty(rows, columns)
@@ -121,8 +135,7 @@ class CompiledBackend(HostBackend[Tiles]):
         def encode(tiles: slice) -> None:
             master = np.ascontiguousarray(source.read(matrix.rows_of(tiles)))
             operands = matrix, master, tiles.start, *how, Pointer(importance)
-            launch = Launch(kernel, operands, tiles.stop - tiles.start, 0, 2 * padded(columns))
-            self.launcher.prepare([launch], alone=True)()
+            Launch(kernel, operands, tiles.stop - tiles.start, 0, 2 * padded(columns)).run_here()
 
         thread_map(encode, matrix.blocks())
         return matrix

@@ -6,6 +6,7 @@ import hashlib
 import importlib.util
 import os
 import subprocess
+import sys
 import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -15,19 +16,23 @@ from dtypesweep.backends.source import KERNEL_FOLDER, Variant, sources_digest
 from dtypesweep.errors import BackendError
 from dtypesweep.parallel import core_count
 
-# The processor to compile for, as zig names it.
-PROCESSOR = "native"
+# What to compile for. The tests choose others.
+MACHINE: tuple[str, ...] = ("-mcpu=native",)
 _OPTIONS = (
     *("-x", "c++", "-std=c++20", "-O2", "-g0", "-ffp-contract=off", "-fno-strict-aliasing"),
     *("-fno-exceptions", "-fno-stack-protector", "-fvisibility=hidden", "-w"),
+    # With these, zig does not look for the system's compiler or C library.
+    *("-nostdlib", "-nostdinc"),
     # The kernels say where vectors are, and looking for more would only take time.
-    "-fno-slp-vectorize",
+    *("-fno-slp-vectorize", "-mprefer-vector-width=512"),
 )
 _MOST_COMPILERS = 8
 
 
 def _zig(*arguments: str, source: str) -> bytes:
     """Compiles `source` with the clang inside the ziglang package, and gives the output file."""
+    if sys.platform == "win32":
+        raise BackendError("on Windows they need a C library, which takes minutes to build")
     package = importlib.util.find_spec("ziglang")
     if not (package and package.origin):
         raise BackendError("the ziglang package is not installed")
@@ -35,7 +40,7 @@ def _zig(*arguments: str, source: str) -> bytes:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "kernel.cpp").write_text(source, encoding="utf-8")
             zig, caches = Path(package.origin).with_name("zig"), ("ZIG_GLOBAL", "ZIG_LOCAL")
-            command = "cc", f"-mcpu={PROCESSOR}", *_OPTIONS, *arguments, "kernel.cpp", "-o", "out"
+            command = "cc", *MACHINE, *_OPTIONS, *arguments, "kernel.cpp", "-o", "out"
             environment = os.environ | {f"{name}_CACHE_DIR": folder for name in caches}
             done = subprocess.run([zig, *command], cwd=folder, env=environment, capture_output=True)
             if done.returncode:
@@ -47,7 +52,7 @@ def _zig(*arguments: str, source: str) -> bytes:
 
 
 @functools.cache
-def _setting(processor: str) -> str:
+def _setting(machine: tuple[str, ...]) -> str:
     """Names the sources, the compiler, the system and every feature of the processor."""
     listing = _zig("-S", "-emit-llvm", source="void nothing() {}").decode()
     facts = (line for line in listing.splitlines() if "target" in line or "clang version" in line)
@@ -58,10 +63,10 @@ def build(variant: Variant) -> bytes:
     """Gives a shared library."""
     lines = [f"#define {name} {value}\n" for name, value in variant.definitions]
     source = "".join([*lines, f'#include "cpu/{variant.file}.cpp"\n'])
-    key = hashlib.sha256(f"{_setting(PROCESSOR)}\0{source}".encode()).hexdigest()
+    key = hashlib.sha256(f"{_setting(MACHINE)}\0{source}".encode()).hexdigest()
     if (library := cache.fetch(key)) is None:
         try:
-            library = _zig("-shared", "-nostdlib", f"-I{KERNEL_FOLDER}", source=source)
+            library = _zig("-shared", f"-I{KERNEL_FOLDER}", source=source)
         except BackendError as error:
             raise BackendError(f"cannot compile {variant} for this CPU: {error}") from error
         cache.store(key, library)

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from dtypesweep.arrays import Array
-from dtypesweep.backends.base import DeviceFacts, GenericBackend, Identity, Work
+from dtypesweep.backends.base import DeviceFacts, GenericBackend, Identity
 from dtypesweep.backends.operators import Choices, ExpertStack, M
 from dtypesweep.backends.vendors import COMPILED
-from dtypesweep.parallel import core_count, thread_map
+from dtypesweep.parallel import core_count
 from dtypesweep.spec.blocks import Routing
 
 
@@ -74,10 +74,6 @@ class HostBackend(GenericBackend[Array, M]):
 
     def gram(self, left: Array, right: Array, out: Array) -> None:
         out += left.T @ right
-
-    def reader(self, size: int) -> Work:
-        parts = np.array_split(np.ones(size // 8, np.uint64), core_count())
-        return lambda: thread_map(np.max, parts)
 
     def route(
         self,

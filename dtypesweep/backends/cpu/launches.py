@@ -3,7 +3,9 @@
 import ctypes
 import itertools
 import struct
+import threading
 import time
+from array import array
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -23,11 +25,14 @@ LAUNCHER = Variant("launch")
 # from the other threads.
 _THREAD_COST = 1 << 22
 _SHARE_COST = 1 << 16
-_PROGRESS_WORDS = 16
+_PROGRESS_BYTES = 128
 _NAP_SECONDS = 5e-5
 # A recording keeps every tensor that it wrote. Work that writes more than this is slow enough not
 # to notice Python.
 _RECORDED_BYTES = 1 << 26
+
+
+_Kernel = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,21 @@ class Pointer:
 Operand = Array | None | Pointer | Tiles | int | float
 
 
+class _Scratch(threading.local):
+    """Each thread's own memory for kernels."""
+
+    _vectors = address = 0
+
+    def holding(self, vectors: int) -> int:
+        if vectors > self._vectors:
+            self._memory = aligned((vectors, LANES), np.float32)
+            self._vectors, self.address = vectors, self._memory.ctypes.data
+        return self.address
+
+
+_SCRATCH = _Scratch()
+
+
 class Launch:
     """A kernel's call. `cost` is that of one task, and `scratch` the vectors that a task needs."""
 
@@ -49,7 +69,9 @@ class Launch:
     ) -> None:
         fields: list[int | float] = []
         for operand in operands:
-            if isinstance(operand, np.ndarray):
+            if operand is None:
+                fields += 0, 0
+            elif isinstance(operand, np.ndarray):
                 assert operand.strides[1] == 4 or operand.shape[1] == 1 or not operand.size
                 fields += operand.ctypes.data, operand.strides[0] // 4
             elif isinstance(operand, Tiles):
@@ -57,14 +79,23 @@ class Launch:
             elif isinstance(operand, Pointer):
                 fields.append(0 if operand.array is None else operand.array.ctypes.data)
             else:
-                fields += (0, 0) if operand is None else (operand,)
+                fields.append(operand)
         # Keys take all 64 bits, and no integer is negative.
-        layout = "".join("d" if isinstance(field, float) else "Q" for field in fields)
-        # The operands are kept so that their memory is.
-        self._kept = operands, ctypes.create_string_buffer(struct.pack(layout, *fields))
-        least_tasks = max(1, _SHARE_COST // max(cost, 1))
-        self.words = kernel, ctypes.addressof(self._kept[1]), tasks, least_tasks
+        layout = "".join(["d" if isinstance(field, float) else "Q" for field in fields])
+        self._kernel, self._packed, self._tasks = kernel, struct.pack(layout, *fields), tasks
+        # They are kept so that their memory is.
+        self._operands = operands
         self.cost, self.scratch = tasks * cost, scratch
+
+    def run_here(self) -> None:
+        """Runs every task on this thread."""
+        _Kernel(self._kernel)(self._packed, 0, self._tasks, _SCRATCH.holding(self.scratch))
+
+    def words(self) -> tuple[int, ...]:
+        """Gives the fields of the launcher's `Launch`."""
+        packed = ctypes.c_size_t.from_buffer(ctypes.c_char_p(self._packed)).value
+        least_tasks = max(1, _SHARE_COST * self._tasks // max(self.cost, 1))
+        return self._kernel, packed, self._tasks, least_tasks
 
 
 class Launcher:
@@ -76,25 +107,24 @@ class Launcher:
         self._steps: list[Launch | Work] | None = None
         self._recorded_bytes = 0
 
-    def prepare(self, launches: Sequence[Launch], alone: bool = False) -> Work:
+    def _prepare(self, launches: Sequence[Launch]) -> Work:
         """Gives work that runs these in order."""
         count, cost = len(launches), sum(launch.cost for launch in launches)
-        threads = 1 if alone else max(1, min(self.threads, cost // _THREAD_COST))
-        table = np.array([launch.words for launch in launches], np.uint64)
-        scratch_shape = max(launch.scratch for launch in launches), LANES
+        threads = max(1, min(self.threads, cost // _THREAD_COST))
+        if threads == count == 1:
+            return launches[0].run_here
+        table = array("Q", [word for launch in launches for word in launch.words()])
+        vectors = max(launch.scratch for launch in launches)
 
-        def take_part(progress: Array, kept: object = launches) -> None:
-            scratch, index = aligned(scratch_shape, np.float32), 0
-            addresses = table.ctypes.data, progress.ctypes.data
-            while (
-                index := self._work(*addresses, index, count, threads, scratch.ctypes.data)
-            ) < count:
+        def take_part(progress: "array[int]") -> None:
+            addresses, index = (table.buffer_info()[0], progress.buffer_info()[0]), 0
+            how = len(launches), threads, _SCRATCH.holding(vectors)
+            while (index := self._work(*addresses, index, *how)) < count:
                 time.sleep(_NAP_SECONDS)
 
         def run() -> None:
             # Each run has its own, since a helper that comes after the end must find it all done.
-            progress = aligned((count, _PROGRESS_WORDS), np.int64)
-            progress.fill(0)
+            progress = array("Q", bytes(count * _PROGRESS_BYTES))
             for _ in range(threads - 1):
                 self._helpers.submit(take_part, progress)
             take_part(progress)
@@ -105,7 +135,7 @@ class Launcher:
         """Runs a kernel, or NumPy's work, and adds it to any recording that is being made."""
         steps, self._steps = self._steps, None
         try:
-            (self.prepare([step]) if isinstance(step, Launch) else step)()
+            (self._prepare([step]) if isinstance(step, Launch) else step)()
         finally:
             self._steps = steps
         if steps is not None:
@@ -129,7 +159,7 @@ class Launcher:
         for are_kernels, alike in itertools.groupby(steps, lambda step: isinstance(step, Launch)):
             together = [*alike]
             parts += (
-                [self.prepare(cast(list[Launch], together))]
+                [self._prepare(cast(list[Launch], together))]
                 if are_kernels
                 else cast(list[Work], together)
             )

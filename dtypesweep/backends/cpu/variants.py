@@ -12,7 +12,8 @@ from dtypesweep.formats.scalings import BY_RANGE
 from dtypesweep.formats.storage import Storage
 
 LINEAR, DIGEST, ROWWISE = Variant("linear"), Variant("digest"), Variant("rowwise")
-CONV, SCAN, ATTENTION, SCORING = map(Variant, ("conv", "scan", "attention", "score"))
+CONV, SCAN, ATTENTION = Variant("conv"), Variant("scan"), Variant("attention")
+SCORING, STREAM = Variant("score"), Variant("stream")
 
 
 def _listed(values: Iterable[object]) -> str:
