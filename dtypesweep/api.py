@@ -37,8 +37,6 @@ class _Unstated(str):
 
 
 _ALL = _Unstated("all")
-# What a mounted model is taken to be for, since its inputs come later.
-_LIKELY_TOKENS = 2048
 
 
 class Model:
@@ -110,7 +108,7 @@ def _mounted(model: Model, backend_request: BackendRequest) -> Iterator[Mounted]
     if opened is None:
         raise BackendUnavailable(skipped[0].reason, skipped[0].cure)
     with opened:
-        backend = with_proven_kernels(opened.suited_to(model._workload.work(_LIKELY_TOKENS)))
+        backend = with_proven_kernels(opened.suited_to(model._workload.work))
         stored = Calibrator(backend, model._workload).round(model._stored)
         mounted = Mounted(model._workload, MountedWeights(backend, stored).mount_all())
         try:

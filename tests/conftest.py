@@ -35,9 +35,11 @@ NEEDS = {
     "transformers": (lambda: _installed("torch", "transformers"), "install torch and transformers"),
     "nvrtc": (lambda: _installed("cuda"), "install the `cuda` extra"),
     "gpu": (real_gpu, "there is no GPU"),
-    # Only `--require hub` allows a download.
     "hub": (lambda: False, "pass --require hub to download a model"),
+    "rebuilds": (lambda: False, "pass --require rebuilds, which takes a minute or two"),
 }
+# Any machine could run these, and only `--require` makes it.
+ON_REQUEST = "hub", "rebuilds"
 
 
 def pytest_addoption(parser):
@@ -49,7 +51,9 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     for marker, (is_met, reason) in NEEDS.items():
         required = marker in item.config.getoption("require")
-        if item.get_closest_marker(marker) and not (is_met() or (required and marker == "hub")):
+        if item.get_closest_marker(marker) and not (
+            is_met() or (required and marker in ON_REQUEST)
+        ):
             (pytest.fail if required else pytest.skip)(reason)
 
 

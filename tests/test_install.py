@@ -49,5 +49,5 @@ def test_an_installed_copy(tmp_path, route):
     assert run(site / "bin" / "dtypesweep", **outside).count(" PASS\n") == 34
     folder, program = run(sys.executable, "-c", PRINT_KERNELS, **outside).split("\n", 1)
     assert folder == str(site / "dtypesweep" / "_kernels")
-    assert "float softplus(" in program
+    assert "Real softplus(" in program
     assert files_under(Path(folder)) == files_under(ROOT / "kernels")

@@ -6,7 +6,7 @@ import click
 import pytest
 
 import dtypesweep
-from dtypesweep.backends.cpu.backend import CpuBackend
+from dtypesweep.backends.cpu.host import HostBackend
 from dtypesweep.cli.main import cli as root
 from tests.helpers import DATA, MAMBA, QUICK, command
 from tests.hipsim.launcher import find_toolchain
@@ -164,7 +164,7 @@ def test_flags(name):
     ],
 )
 def test_json_fields(cli, monkeypatch, arguments, fields):
-    monkeypatch.setattr(CpuBackend, "flush_bytes", 1 << 16)
+    monkeypatch.setattr(HostBackend, "flush_bytes", 1 << 16)
     if fields is COMPILE:
         run = command(*arguments, "--format", "json", env={"ROCM_PATH": find_toolchain()})
     else:

@@ -17,6 +17,7 @@ from dtypesweep.formats.storage import Storage
 from dtypesweep.formats.stored_matrix import StoredMatrix
 
 Work = Callable[[], object]
+Encode = Callable[[MatrixSource, Storage, Array | None], Encoded]
 
 
 class DeviceFacts(TypedDict):
@@ -113,9 +114,9 @@ class GenericBackend(GenericOperators[T, M]):
     def pack(self, source: MatrixSource, storage: Storage) -> M:
         """Encodes master weights."""
 
-    def encode(
-        self, source: MatrixSource, storage: Storage, importance: Array | None = None
-    ) -> Encoded:
+    # A plain function, so that it can go to another process.
+    @staticmethod
+    def encode(source: MatrixSource, storage: Storage, importance: Array | None = None) -> Encoded:
         """Encodes for the host to keep. `importance` weighs each column's errors in a search."""
         return Encoder(source, storage, importance).encode()
 

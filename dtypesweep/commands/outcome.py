@@ -90,11 +90,11 @@ def running(
             outcome.backend, outcome.device = identity.backend, identity.device
             outcome.warnings += identity.warnings
             outcome.versions |= identity.versions
+            with collecting_warnings(outcome.warnings):
+                suited = backend if work is None else backend.suited_to(work)
             try:
                 with collecting_warnings(outcome.warnings), backend:
-                    chosen = (
-                        backend if work is None else with_proven_kernels(backend.suited_to(work))
-                    )
+                    chosen = suited if work is None else with_proven_kernels(suited)
                     outcome.kernels = chosen.kernels
                     yield chosen
             except (BackendError, CheckpointChanged) as error:

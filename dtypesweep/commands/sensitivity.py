@@ -102,7 +102,7 @@ def sensitivity(
     rounded_alone = {part: dict.fromkeys(names, storage) for part, names in parts.items()}
     models = {k: StoredModel(master, untouched.storages | v) for k, v in rounded_alone.items()}
     report = SensitivityReport(**workload.described(dtype=dtype.name, by=by, verify=verify))
-    with running(report, backend_request, workload.work()) as backend:
+    with running(report, backend_request, workload.work) as backend:
         if backend is None:
             return report
         runner = workload.evaluator(backend, verify)

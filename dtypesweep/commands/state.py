@@ -85,7 +85,7 @@ def measure_state(
     described = workload.described(weights=weights.name, verify=verify)
     unrounded = StateFormat(find_dtype("float32"))
     report = StateReport(**described, master_state_bytes=unrounded.nbytes(architecture))
-    with running(report, backend_request, workload.work()) as backend:
+    with running(report, backend_request, workload.work) as backend:
         if backend is None:
             return report
         model = Calibrator(backend, workload).round(workload.recipe.model(weights))

@@ -11,7 +11,7 @@ from dtypesweep.backends.base import Backend
 from dtypesweep.backends.operators import Operators
 from dtypesweep.checkpoints.tokenizer import Tokenizer
 from dtypesweep.errors import InputError
-from dtypesweep.inputs.calibration import WINDOW, Calibration, windows_wanted
+from dtypesweep.inputs.calibration import Calibration
 from dtypesweep.measure import metrics
 from dtypesweep.measure.evaluate import Evaluator
 from dtypesweep.measure.request import WorkloadRequest
@@ -70,14 +70,14 @@ class Workload(ABC):
         """Runs on activations of its own. A model of tokens is calibrated a layer at a time."""
         raise NotImplementedError
 
-    def work(self, tokens: int | None = None) -> int:
-        """Estimates the multiply-adds of one dtype's run, on these inputs or on so many tokens."""
-        tokens = tokens or self.inputs.shape[0] * self.inputs.shape[1]
-        if self.recipe.fit == "gptq" and self.takes_tokens:
-            tokens += WINDOW * windows_wanted(self.master.architecture)
-        return (tokens + _ENCODING_AS_TOKENS) * sum(
-            tensor.size for tensor in self.master.tensors.values()
-        )
+    @property
+    def work(self) -> int:
+        """Estimates one dtype's multiply-adds.
+
+        Calibration is left out, so that all commands score a model's text on the same kernels.
+        """
+        tokens: int = self.inputs.shape[0] * self.inputs.shape[1] + _ENCODING_AS_TOKENS
+        return tokens * sum(tensor.size for tensor in self.master.tensors.values())
 
     @property
     def takes_tokens(self) -> bool:

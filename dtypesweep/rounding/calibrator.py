@@ -99,7 +99,7 @@ class Calibrator:
         def prepare(name: str) -> Task[Encoded]:
             source = ArraySource(self._master.tensors[name].read(), name)
             clipped_extremes(source, wanted[name])  # warns, as a worker cannot
-            return partial(round_compensated, source, wanted[name])
+            return partial(round_compensated, self._backend.encode, source, wanted[name])
 
         for name, encoded in self.for_each_matrix("Rounding", wanted, prepare) if wanted else ():
             spill.put((name, wanted[name]), encoded)

@@ -14,8 +14,8 @@ from functools import partial
 import numpy as np
 
 from dtypesweep.arrays import Array
-from dtypesweep.backends.base import Backend
-from dtypesweep.formats.codec import ArraySource, Encoder
+from dtypesweep.backends.base import Backend, Encode
+from dtypesweep.formats.codec import ArraySource, Encoder, decode
 from dtypesweep.formats.storage import Storage
 from dtypesweep.measure import metrics
 from dtypesweep.measure.input_survey import InputErrors
@@ -86,16 +86,16 @@ def sample_rows(tensor: MasterTensor) -> ArraySource:
 
 
 def _output_errors(
-    source: ArraySource, storages: Sequence[Storage], curvature: Curvature | None
+    encode: Encode, source: ArraySource, storages: Sequence[Storage], curvature: Curvature | None
 ) -> Array:
     """Gives each storage's squared error in the outputs, as a share of their own squares."""
-    (count, columns), sample = source.shape, source.read(slice(None))
+    columns, sample = source.shape[1], source.read(slice(None))
     plain = np.ones(columns) if curvature is None else curvature.plain_cost
 
     def error(storage: Storage) -> float:
         compensated = curvature if storage.fit == "gptq" else None
         importance = compensated.importance if compensated else None
-        gaps = Encoder(source, storage, importance).rounded(slice(0, count)) - sample
+        gaps = decode(encode(source, storage, importance)) - sample
         cost = compensated.compensated_cost if compensated else plain
         return float(np.square(gaps, dtype=np.float64).sum(0) @ cost)
 
@@ -143,7 +143,7 @@ def predict_damage(
 
     def prepare(name: str) -> Task[Array]:
         sample = sample_rows(master.tensors[name])
-        return partial(_output_errors, sample, [_PROBE, *candidates[name]])
+        return partial(_output_errors, backend.encode, sample, [_PROBE, *candidates[name]])
 
     from_weights = dict(calibrator.for_each_matrix("Calibrating", master.matrices, prepare))
     from_inputs = {k: _errors_from_inputs(master.tensors[k], v) for k, v in input_errors.items()}

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from dtypesweep.arrays import Array
-from dtypesweep.formats.codec import Encoded, Encoder, MatrixSource, assemble, scales_of
+from dtypesweep.backends.base import Encode
+from dtypesweep.formats.codec import Encoded, MatrixSource, assemble, scales_of
 from dtypesweep.formats.elements import Element
 from dtypesweep.formats.scalings import Scales
 from dtypesweep.formats.search import reciprocal
@@ -150,12 +151,12 @@ def _compensated_codes(
 
 
 def round_compensated(
-    source: MatrixSource, storage: Storage, curvature: Curvature | None
+    encode: Encode, source: MatrixSource, storage: Storage, curvature: Curvature | None
 ) -> Encoded:
     """Scales are fixed first, so the result is as plain a matrix of its dtype as any other."""
     if curvature is None:
-        return Encoder(source, storage).encode()
-    uncompensated = Encoder(source, storage, curvature.importance).encode()
+        return encode(source, storage, None)
+    uncompensated = encode(source, storage, curvature.importance)
     codes = np.empty(source.shape, storage.element.code_type)
     for block in row_blocks(*source.shape, _WEIGHTS_AT_ONCE):
         stored = scales_of(uncompensated, block)

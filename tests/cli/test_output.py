@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from dtypesweep.backends.cpu.backend import CpuBackend
+from dtypesweep.backends.cpu.host import HostBackend
 from tests.helpers import MAMBA, NO_GPUS, QUICK, ROOT, TEXT, copy_checkpoint, python
 
 CPU = "--backend", "cpu"
@@ -90,7 +91,7 @@ def test_extended_formats_are_a_separate_claim(cli):
     ],
 )
 def test_every_command_has_every_format(cli, monkeypatch, style, arguments, word):
-    monkeypatch.setattr(CpuBackend, "flush_bytes", 1 << 20)
+    monkeypatch.setattr(HostBackend, "flush_bytes", 1 << 20)
     run = cli(*arguments, "--format", style)
     assert run.code == 0
     assert word in run.out

@@ -4,7 +4,7 @@ import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.text import Text
 
-from dtypesweep.backends.cpu.backend import CpuBackend
+from dtypesweep.backends.cpu.host import HostBackend
 from dtypesweep.report import plots
 from tests.helpers import MAMBA, QUICK
 
@@ -21,7 +21,7 @@ LINEAR = "--op", "linear", "--shape", "256x512", "--tokens", "1,16", "--repeats"
     ],
 )
 def test_labels_are_inside_and_apart(cli, monkeypatch, tmp_path, arguments, labels):
-    monkeypatch.setattr(CpuBackend, "flush_bytes", 1 << 16)
+    monkeypatch.setattr(HostBackend, "flush_bytes", 1 << 16)
     figures, draw = [], plots.draw
     monkeypatch.setattr(plots, "draw", lambda report: figures.append(draw(report)) or figures[0])
     assert cli(*arguments, "--plot", tmp_path / "p.png").code == 0

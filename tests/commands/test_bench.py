@@ -3,7 +3,8 @@ import itertools
 import pytest
 
 from dtypesweep.backends.base import HostTimed
-from dtypesweep.backends.cpu.backend import CpuBackend
+from dtypesweep.backends.cpu.compiled import CompiledBackend
+from dtypesweep.backends.cpu.host import HostBackend
 from dtypesweep.backends.shapes import LinearAndScanShape
 from dtypesweep.commands.bench import timed_runs
 from dtypesweep.models.language import Chunk
@@ -12,7 +13,7 @@ from tests.helpers import CHECKPOINTS
 
 @pytest.fixture
 def bench(cli, monkeypatch):
-    monkeypatch.setattr(CpuBackend, "flush_bytes", 1 << 20)
+    monkeypatch.setattr(HostBackend, "flush_bytes", 1 << 20)
     return lambda *arguments: cli("bench", "--repeats", 3, "--format", "json", *arguments)
 
 
@@ -60,27 +61,27 @@ def test_mamba2s_scan_and_step(backend, bench, length):
 
 def test_decodings_fused_kernels_are_announced_for_compiling(bench, monkeypatch):
     shapes = []
-    monkeypatch.setattr(CpuBackend, "expect", lambda self, expected: shapes.extend(expected))
+    monkeypatch.setattr(CompiledBackend, "expect", lambda self, expected: shapes.extend(expected))
     bench("--model", CHECKPOINTS["mamba"], "--seq-len", 4, "--dtype", "int4", "--backend", "cpu")
     assert [(s.tokens, s.rows) for s in shapes if getattr(s, "conv_taps", 0) == 4] == [(1, 512)]
     assert [s.states for s in shapes if isinstance(s, LinearAndScanShape)] == [16]
 
 
 def test_a_step_that_forgets_its_state_is_not_timed(bench, monkeypatch):
-    scan = CpuBackend.scan
+    scan = CompiledBackend.scan
 
     def forgetful(self, operands, out):
         operands.state.fill(0)
         scan(self, operands, out)
 
-    monkeypatch.setattr(CpuBackend, "scan", forgetful)
+    monkeypatch.setattr(CompiledBackend, "scan", forgetful)
     run = bench("--op", "scan", "--shape", "1x1x48", "--heads", 6, "--backend", "cpu")
     (row,) = run.json["results"]
     assert (run.code, row["status"], row["seconds"]) == (1, "fail", None)
 
 
 def test_a_wrong_result_is_not_timed(bench, monkeypatch):
-    monkeypatch.setattr(CpuBackend, "linear", lambda self, x, matrix, out, *_: out.fill(1))
+    monkeypatch.setattr(CompiledBackend, "linear", lambda self, x, matrix, out, *_: out.fill(1))
     run = bench("--op", "linear", "--shape", "8x32", "--dtype", "int4", "--backend", "cpu")
     (row,) = run.json["results"]
     assert (run.code, row["status"], row["seconds"]) == (1, "fail", None)
@@ -101,8 +102,10 @@ def test_a_decode_that_forgets_its_state_fails(bench, monkeypatch):
     ],
 )
 def test_the_recording_that_is_timed_is_what_is_checked(bench, monkeypatch, subject):
-    record = CpuBackend.record
-    monkeypatch.setattr(CpuBackend, "record", lambda self, work, *_: record(self, lambda: None))
+    record = CompiledBackend.record
+    monkeypatch.setattr(
+        CompiledBackend, "record", lambda self, work, *_: record(self, lambda: None)
+    )
     rows = bench(*subject, "--backend", "cpu").json["results"]
     assert {(row["status"], row["seconds"]) for row in rows} == {("fail", None)}
 

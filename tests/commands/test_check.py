@@ -18,21 +18,29 @@ from dtypesweep.formats.storage import Storage
 from dtypesweep.verify.operators import OPERATORS
 from tests.helpers import DATA, python
 
-ROTARY = "check", "--backend", "cpu", "--op", "rotary"
+ROTARY = "check", "--backend", "cpu", "--kernels", "portable", "--op", "rotary"
 
 
-def test_everything_passes(backend, cli):
-    run = cli("check", "--backend", backend, "--format", "json")
+@pytest.mark.parametrize(
+    "ops", ["linear", ",".join(op for op in OPERATORS if op != "linear")], ids=["linear", "others"]
+)
+def test_everything_passes(backend, cli, ops):
+    """On the CPU this is NumPy's kernels; tests/backends/cpu has the compiled ones."""
+    how = ("--kernels", "portable", "--iterations", 1) if backend == "cpu" else ()
+    run = cli("check", "--backend", backend, *how, "--op", ops, "--format", "json")
     rows = run.json["results"]
     assert [row for row in rows if row["status"] not in ("pass", "skip")] == []
     assert run.code == 0
     skipped = {"vendor"} | ({"graph", "encode"} if backend == "cpu" else set())
-    assert {row["op"] for row in rows if row["status"] == "pass"} >= {*OPERATORS} - skipped
+    assert {row["op"] for row in rows if row["status"] == "pass"} == {*ops.split(",")} - skipped
 
 
 def test_an_encoder_is_never_compared_with_itself(cli):
-    rows = cli("check", "--backend", "cpu", "--op", "encode", "--format", "json").json["results"]
-    assert {(row["status"], "itself" in row["message"]) for row in rows} == {("skip", True)}
+    run = cli("check", "--backend", "cpu", "--op", "encode", "--dtype", "int4", "--format", "json")
+    for row in run.json["results"]:
+        is_numpy = "compiled" not in row["name"]
+        assert (row["status"] == "skip", "itself" in str(row["message"])) == (is_numpy, is_numpy)
+    assert run.json["kernels"] == "portable,compiled"
 
 
 @pytest.mark.parametrize(
@@ -47,6 +55,8 @@ def test_every_linear_variant_loops_over_groups_and_is_split(target, processors)
     for dtype in select_dtypes("all,extended"):
         reached = set()
         for case, _ in select([dtype], ["linear"]):
+            if case.kernels == "compiled":
+                continue
             tokens, rows, columns = case.take("tokens rows columns")
             tiling = Tiling(case.storage, rows, columns)
             plan = linear(Product(tiling, tokens), case.kernels, target, processors)
@@ -71,7 +81,7 @@ def test_the_default_check_reaches_linear_single_at_every_length_and_with_a_conv
     shapes = [
         shape
         for case, _ in jobs
-        if case.dtype == "int4"
+        if case.dtype == "int4" and case.kernels != "compiled"
         for shape in OPERATORS[case.op].shapes_of(case)
     ]
     programs = programs_for(shapes, target, 132, "matrix")

@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from dtypesweep.backends.cpu.backend import CpuBackend
+from dtypesweep.backends.cpu.host import HostBackend
 from tests.helpers import DATA, MAMBA, QUICK, TEXT
 
 SMOKE = DATA / "reports" / "schema-1-smoke.json"
@@ -175,7 +175,7 @@ def test_a_slowdown_counts_beyond_the_spread(altered, percent, options, code):
 
 
 def test_a_bench_by_the_first_release_is_a_baseline(cli, monkeypatch, tmp_path):
-    monkeypatch.setattr(CpuBackend, "flush_bytes", 1 << 16)
+    monkeypatch.setattr(HostBackend, "flush_bytes", 1 << 16)
     subject = "--op", "linear", "--shape", "256x512", "--tokens", "1,16", "--dtype", "int4,f16"
     cli("bench", "--backend", "cpu", *subject, "--repeats", 1, "--output", tmp_path / "b.json")
     run = cli("compare", BENCH, tmp_path / "b.json", "--max-slowdown", 1e9, "--format", "json")

@@ -9,6 +9,7 @@ import pytest
 
 from dtypesweep import DtypesweepWarning, quantize, sweep
 from dtypesweep.backends.cpu.backend import CpuBackend
+from dtypesweep.backends.cpu.host import HostBackend
 from dtypesweep.spec.types import PRESETS, mamba
 from tests.helpers import (
     CHECKPOINTS,
@@ -118,7 +119,7 @@ def test_a_preset_has_no_vocabulary(monkeypatch, save):
 @pytest.fixture
 def refused(cli, save, monkeypatch):
     """Asserts that the command is refused before any backend is opened, and saves nothing."""
-    monkeypatch.setattr(CpuBackend, "__init__", None)
+    monkeypatch.setattr(HostBackend, "__init__", None)
 
     def check(words, *arguments, model=MAMBA2):
         cli(

@@ -6,6 +6,7 @@ import pytest
 
 from dtypesweep.arrays import uniform_numbers
 from dtypesweep.backends.cpu.backend import CpuBackend
+from dtypesweep.backends.cpu.host import HostBackend
 from dtypesweep.formats.registry import find_dtype
 from dtypesweep.formats.state import round_state
 from dtypesweep.verify import sample
@@ -66,7 +67,7 @@ def test_random_numbers_follow_the_seed_and_not_the_batches(state, monkeypatch):
     usual = kl()
     assert kl("--batch", 1) == pytest.approx(usual, rel=5e-3)
     assert kl("--seed", 1) != pytest.approx(usual, rel=2e-2)
-    monkeypatch.setattr(CpuBackend, "chunk_tokens", 7)
+    monkeypatch.setattr(HostBackend, "chunk_tokens", 7)
     assert kl() == pytest.approx(usual, rel=5e-3)
 
 

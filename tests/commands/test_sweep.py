@@ -5,6 +5,7 @@ import pytest
 
 from dtypesweep import build_model, mount, sweep
 from dtypesweep.backends.cpu.backend import CpuBackend
+from dtypesweep.backends.cpu.compiled import CompiledBackend
 from dtypesweep.backends.gpu.backend import GpuBackend
 from dtypesweep.measure import language_evaluator
 from dtypesweep.models import language
@@ -73,8 +74,8 @@ def test_random_tokens_have_no_perplexity():
 def test_the_master_runs_once_and_layers_are_held_one_at_a_time(monkeypatch):
     monkeypatch.setitem(PRESETS, "deep", mamba.preset(256, 24, 64))
     monkeypatch.setattr("dtypesweep.spec.drawn._KEPT_PARAMETERS", 0)
-    scans, scan = [], CpuBackend.scan
-    monkeypatch.setattr(CpuBackend, "scan", lambda *a: scans.append(scan(*a)))
+    scans, scan = [], CompiledBackend.scan
+    monkeypatch.setattr(CompiledBackend, "scan", lambda *a: scans.append(scan(*a)))
     tracemalloc.start()
     report = sweep("complex128,int4,fp4", model="deep", seq_len=4, backend="cpu", verify="off")
     peak = tracemalloc.get_traced_memory()[1]

@@ -135,7 +135,7 @@ def test_rows_say_what_fell_back(backend, cli):
 
 
 def test_bench_and_sensitivity_take_them(backend, cli, monkeypatch):
-    monkeypatch.setattr("dtypesweep.backends.cpu.backend.CpuBackend.flush_bytes", 1 << 16)
+    monkeypatch.setattr("dtypesweep.backends.cpu.host.HostBackend.flush_bytes", 1 << 16)
     options = "--dtype", "q3_k", "--backend", backend, "--format", "json"
     for columns, size, fallbacks in (256, 110, {}), (32, 18, {"matrix": "iq4_nl"}):
         (row,) = cli("bench", "--op", "linear", "--shape", f"16x{columns}", *options).json[
@@ -153,5 +153,7 @@ def test_bench_and_sensitivity_take_them(backend, cli, monkeypatch):
 
 def test_check_passes(backend, cli):
     options = "--dtype", "gguf,nvfp4", "--iterations", 1, "--op", "decode,encode,embed,block"
-    run = cli("check", "--backend", backend, *options)
+    run = cli(
+        "check", "--backend", backend, *options, *["--kernels", "portable"] * (backend == "cpu")
+    )
     assert (run.code, "NOTHING" in run.out) == (0, False), run.out

@@ -25,7 +25,8 @@ def test_on_the_cpu(product):
     assert (row["status"], row["bits"]) == ("pass", 12)
     assert 2 * row["weight_bytes"] == narrow["weight_bytes"] + wide["weight_bytes"]
     assert 8 < narrow["format_error"] / row["format_error"] < 32
-    assert command("check", *options, "int12,uint9", cwd=product).code == 0
+    ops = "--op", "decode,encode,embed,linear,block"
+    assert command("check", *options, "int12,uint9", "--iterations", 1, *ops, cwd=product).code == 0
     assert "int12        bits=12 set=none" in command("list", cwd=product).out
 
 

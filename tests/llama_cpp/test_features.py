@@ -3,7 +3,7 @@
 import pytest
 
 from dtypesweep import InputError, quantize
-from dtypesweep.backends.cpu.backend import CpuBackend
+from dtypesweep.backends.cpu.host import HostBackend
 from dtypesweep.spec.types import MODEL_TYPES
 from tests.helpers import TEXT
 from tests.hybrids import save_random
@@ -69,7 +69,7 @@ def test_every_type_is_among_the_models():
 
 @pytest.mark.parametrize(("model", "feature"), REFUSALS)
 def test_it_is_refused_before_any_work(monkeypatch, tmp_path, model, feature):
-    monkeypatch.setattr(CpuBackend, "__init__", None)
+    monkeypatch.setattr(HostBackend, "__init__", None)
     with pytest.raises(InputError, match=REFUSED[feature][0]):
         write(saved(tmp_path, model, feature))
 

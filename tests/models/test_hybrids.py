@@ -8,6 +8,8 @@ import pytest
 
 from dtypesweep import build_model, mount, sweep
 from dtypesweep.backends.cpu.backend import CpuBackend
+from dtypesweep.backends.cpu.compiled import CompiledBackend
+from dtypesweep.backends.cpu.host import HostBackend
 from dtypesweep.backends.operators import Attend, GenericOperators, Rotary
 from dtypesweep.backends.select import open_named
 from dtypesweep.models.blocks import attention
@@ -80,7 +82,7 @@ def test_each_operator_is_seen_when_wrong(monkeypatch, tmp_path, op, out, factor
         getattr(arguments[out], "shares", arguments[out])[:] *= factor
 
     monkeypatch.setattr(CpuBackend, op, wrong)
-    monkeypatch.setattr(CpuBackend, "expert_bytes", ("expert" in op) << 30)
+    monkeypatch.setattr(HostBackend, "expert_bytes", ("expert" in op) << 30)
     with np.errstate(all="ignore"):
         row = one_row(save_hybrid("granite-experts", tmp_path))
     assert (row.status, VERIFIERS[op][0] in row.message) == ("fail", True)
@@ -130,8 +132,8 @@ def test_experts_take_tokens_in_turns_where_their_activations_would_not_fit(monk
         right(self, *arguments)
 
     monkeypatch.setattr(CpuBackend, "add_experts", add_experts)
-    monkeypatch.setattr(CpuBackend, "expert_bytes", 1 << 30)
-    monkeypatch.setattr(CpuBackend, "expert_activation_bytes", 50_000)
+    monkeypatch.setattr(HostBackend, "expert_bytes", 1 << 30)
+    monkeypatch.setattr(HostBackend, "expert_activation_bytes", 50_000)
     in_turns = one_row(model)
     assert (in_turns.status, 1 < max(taken) < 40) == ("pass", True)
     assert in_turns.probes == pytest.approx(whole.probes, abs=1e-5 * whole.output_norm)
@@ -246,12 +248,12 @@ def test_bench_decodes_from_the_cache_in_a_graph(backend, cli, tmp_path, name):
 
 
 def test_bench_sees_a_cache_that_is_not_kept(cli, monkeypatch, tmp_path):
-    right = CpuBackend.attention
+    right = CompiledBackend.attention
 
     def forgetful(self, attend, out):
         right(self, replace(attend, past=attend.past * 0) if attend.length == 1 else attend, out)
 
-    monkeypatch.setattr(CpuBackend, "attention", forgetful)
+    monkeypatch.setattr(CompiledBackend, "attention", forgetful)
     run = cli(
         "bench",
         "--model",

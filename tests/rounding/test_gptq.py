@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from dtypesweep import DtypesweepWarning, InputError, build_model, decode, encode, mount, sweep
+from dtypesweep.backends.base import Backend
 from dtypesweep.backends.select import open_named
 from dtypesweep.checkpoints.load import load_master
 from dtypesweep.formats.codec import ArraySource, Encoder
@@ -63,7 +64,10 @@ def test_the_first_pass_is_textbook_gptq(monkeypatch):
     monkeypatch.setattr("dtypesweep.rounding.gptq._REFINEMENTS", 0)
     x, weights = correlated_inputs(300), np.random.default_rng(1).standard_normal((40, 300))
     ours = round_compensated(
-        ArraySource(weights), Storage.of("int4", "channel", "gptq"), Curvature.of(x.T @ x)
+        Backend.encode,
+        ArraySource(weights),
+        Storage.of("int4", "channel", "gptq"),
+        Curvature.of(x.T @ x),
     )
     theirs = textbook_gptq(weights, np.float64(x.T @ x), ours.scales[:, 0])
     # In float32 a near-tie can fall the other way, and the rest of its row then differs too.
@@ -76,7 +80,7 @@ def test_every_scaled_dtype_gains_on_its_outputs(name, scale):
     x, weights = correlated_inputs(256), np.random.default_rng(1).standard_normal((24, 256))
     weights[7] = 0
     source, storage = ArraySource(weights), Storage.of(name, scale, "gptq")
-    compensated = round_compensated(source, storage, Curvature.of(x.T @ x))
+    compensated = round_compensated(Backend.encode, source, storage, Curvature.of(x.T @ x))
     plain = Encoder(source, Storage.of(name, scale, "mse")).encode()
     ours, theirs = (
         np.square(x @ (decode(each) - weights).T).sum() for each in (compensated, plain)
@@ -136,7 +140,7 @@ def test_a_sweep_gains_and_is_verified(backend):
     ],
 )
 def test_every_command_takes_it(backend, cli, monkeypatch, arguments):
-    monkeypatch.setattr("dtypesweep.backends.cpu.backend.CpuBackend.flush_bytes", 1 << 16)
+    monkeypatch.setattr("dtypesweep.backends.cpu.host.HostBackend.flush_bytes", 1 << 16)
     run = cli(*arguments, "--fit", "gptq", "--backend", backend, "--format", "json")
     assert {row["status"] for row in run.json["results"]} == {"pass"}
 

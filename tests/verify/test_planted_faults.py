@@ -7,6 +7,7 @@ import pytest
 
 from dtypesweep import sweep
 from dtypesweep.backends.cpu.backend import CpuBackend
+from dtypesweep.backends.cpu.compiled import CompiledBackend
 from dtypesweep.backends.operators import Scan
 from dtypesweep.formats import codec
 from dtypesweep.formats.codec import ArraySource
@@ -31,8 +32,9 @@ def test_a_decoder_that_halves_every_weight(cli, monkeypatch, sampled):
         rows = sweep("all,extended", model=model, seq_len=4, backend="cpu").results
         assert {row.status for row in rows} == {"fail"}
     ops = "decode,embed,linear"
-    rows = cli("check", "--backend", "cpu", "--dtype", "i4,fp4", "--op", ops, "--format", "json")
-    assert {row["status"] for row in rows.json["results"]} == {"fail", "skip"}
+    place = "--backend", "cpu", "--kernels", "portable", "--iterations", 1
+    rows = cli("check", *place, "--dtype", "i4,fp4", "--op", ops, "--format", "json")
+    assert {row["status"] for row in rows.json["results"]} == {"fail"}
 
 
 @pytest.mark.parametrize("name", ["mamba", "mamba2", "falcon-mamba"])
@@ -87,9 +89,9 @@ def test_a_long_scan_that_hardly_decays(backend, monkeypatch, tmp_path, factor, 
     edit_tensors(folder, one_slow_layer)
     (folder / "config.json").write_text('{"model_type": "mamba"}')
     if factor != 1:
-        backend, scan = "cpu", CpuBackend.scan
+        backend, scan = "cpu", CompiledBackend.scan
         monkeypatch.setattr(
-            CpuBackend, "scan", lambda s, x, out: scan(s, replace(x, c=x.c * factor), out)
+            CompiledBackend, "scan", lambda s, x, out: scan(s, replace(x, c=x.c * factor), out)
         )
     length = 32768 if status == "pass" else 4096
     (row,) = sweep("float32", model=folder, seq_len=length, backend=backend).results

@@ -32,7 +32,7 @@ from dtypesweep.parallel import BLOCK_ELEMENTS, core_count, row_blocks, spans, t
 
 _SLAB_ELEMENTS = 1 << 22
 # NumPy does less work than this in about the time that a dtype's kernels take to compile.
-_WORTH_COMPILING = 1 << 31
+_WORTH_COMPILING = 1 << 29
 
 
 def _silu(x: Array) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from dtypesweep.arrays import Array
 from dtypesweep.backends.base import Recording, Work
-from dtypesweep.backends.cpu import variants
+from dtypesweep.backends.cpu import encoder, variants
 from dtypesweep.backends.cpu.compiler import Compiler
 from dtypesweep.backends.cpu.host import HostBackend
 from dtypesweep.backends.cpu.launches import Launch, Launcher, Operand, Pointer
@@ -26,11 +26,10 @@ from dtypesweep.backends.shapes import Shape
 from dtypesweep.backends.source import Variant
 from dtypesweep.backends.vendors import COMPILED
 from dtypesweep.formats.activations import BFLOAT16, ActivationFormat
-from dtypesweep.formats.codec import Encoded, Encoder, MatrixSource
+from dtypesweep.formats.codec import Encoded, MatrixSource
 from dtypesweep.formats.digest import MatrixHash, hash_matrix, hash_tensor_scale
 from dtypesweep.formats.state import level_limits, value_limit
 from dtypesweep.formats.storage import Storage
-from dtypesweep.parallel import thread_map
 
 # As in kernels/cpu: a panel's sizes, and the keys that attention takes at once.
 _PANEL_LANES, _PANEL_VECTORS, _PANEL_DEPTH, _KEYS_AT_ONCE = 64, 4, 128, 96
@@ -119,31 +118,10 @@ class CompiledBackend(HostBackend[Tiles]):
     take_rows, add_rows = _recorded(HostBackend.take_rows), _recorded(HostBackend.add_rows)
     linear_by_expert = _recorded(HostBackend.linear_by_expert)
 
-    def pack(
-        self, source: MatrixSource, storage: Storage, importance: Array | None = None
-    ) -> Tiles:
-        element, scaling, columns = storage.element, storage.scaling, source.shape[1]
-        fitting = Encoder(source, storage).fitting
-        matrix = Tiles.empty(storage, source.shape, scaling.tensor_scale(element, fitting))
-        if importance is not None:
-            importance = np.pad(importance.astype(np.float32), (0, padded(columns) - columns))
-        limit = min(scaling.limit(element), float(np.finfo(np.float32).max))
-        how = limit, *(end.item() for end in fitting.whole), fitting.one_scale, fitting.search
-        kernel = self._compiler.address(variants.encoder(storage), "encode")
+    encode = staticmethod(encoder.encode)
 
-        # Each thread reads its own rows, which are then still in its cache.
-        def encode(tiles: slice) -> None:
-            master = np.ascontiguousarray(source.read(matrix.rows_of(tiles)))
-            operands = matrix, master, tiles.start, *how, Pointer(importance)
-            Launch(kernel, operands, tiles.stop - tiles.start, 0, 2 * padded(columns)).run_here()
-
-        thread_map(encode, matrix.blocks())
-        return matrix
-
-    def encode(
-        self, source: MatrixSource, storage: Storage, importance: Array | None = None
-    ) -> Encoded:
-        return self.pack(source, storage, importance).encoded()
+    def pack(self, source: MatrixSource, storage: Storage) -> Tiles:
+        return encoder.pack(self._compiler, source, storage)
 
     def load(self, encoded: Encoded) -> Tiles:
         return Tiles.of(encoded)

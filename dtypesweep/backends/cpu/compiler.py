@@ -40,7 +40,7 @@ def _zig(*arguments: str, source: str) -> bytes:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "kernel.cpp").write_text(source, encoding="utf-8")
             zig, caches = Path(package.origin).with_name("zig"), ("ZIG_GLOBAL", "ZIG_LOCAL")
-            command = "cc", *MACHINE, *_OPTIONS, *arguments, "kernel.cpp", "-o", "out"
+            command = "cc", *_OPTIONS, *arguments, "kernel.cpp", "-o", "out"
             environment = os.environ | {f"{name}_CACHE_DIR": folder for name in caches}
             done = subprocess.run([zig, *command], cwd=folder, env=environment, capture_output=True)
             if done.returncode:
@@ -54,19 +54,20 @@ def _zig(*arguments: str, source: str) -> bytes:
 @functools.cache
 def _setting(machine: tuple[str, ...]) -> str:
     """Names the sources, the compiler, the system and every feature of the processor."""
-    listing = _zig("-S", "-emit-llvm", source="void nothing() {}").decode()
+    listing = _zig(*machine, "-S", "-emit-llvm", source="void nothing() {}").decode()
     facts = (line for line in listing.splitlines() if "target" in line or "clang version" in line)
     return "\0".join([*facts, *_OPTIONS, sources_digest()])
 
 
-def build(variant: Variant) -> bytes:
+@functools.cache
+def build(variant: Variant, machine: tuple[str, ...]) -> bytes:
     """Gives a shared library."""
     lines = [f"#define {name} {value}\n" for name, value in variant.definitions]
     source = "".join([*lines, f'#include "cpu/{variant.file}.cpp"\n'])
-    key = hashlib.sha256(f"{_setting(MACHINE)}\0{source}".encode()).hexdigest()
+    key = hashlib.sha256(f"{_setting(machine)}\0{source}".encode()).hexdigest()
     if (library := cache.fetch(key)) is None:
         try:
-            library = _zig("-shared", f"-I{KERNEL_FOLDER}", source=source)
+            library = _zig(*machine, "-shared", f"-I{KERNEL_FOLDER}", source=source)
         except BackendError as error:
             raise BackendError(f"cannot compile {variant} for this CPU: {error}") from error
         cache.store(key, library)
@@ -96,13 +97,13 @@ class Compiler:
 
     def begin(self, variant: Variant) -> None:
         if variant not in self._jobs and variant not in self._loaded:
-            self._jobs[variant] = self._pool.submit(build, variant)
+            self._jobs[variant] = self._pool.submit(build, variant, MACHINE)
 
     def get(self, variant: Variant) -> ctypes.CDLL:
         if variant not in self._loaded:
             job = self._jobs.pop(variant, None)
             # What is needed now does not wait behind what is needed later.
-            library = build(variant) if job is None or job.cancel() else job.result()
+            library = build(variant, MACHINE) if job is None or job.cancel() else job.result()
             self._loaded[variant] = _load(library)
         return self._loaded[variant]
 

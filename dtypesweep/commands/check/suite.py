@@ -73,9 +73,11 @@ def from_dump(folder: Path) -> list[Job]:
     return _vendor_last(jobs)
 
 
-def shapes_of(jobs: list[Job]) -> list[Shape]:
-    """Leaves out dumps, whose sizes have not been checked yet."""
-    cases = (case for case, dumped in jobs if dumped is None)
+def shapes_of(jobs: list[Job], compiled: bool = False) -> list[Shape]:
+    """Gives the CPU's compiled cases' or the others'. A dump's sizes have not been checked yet."""
+    cases = (
+        case for case, dumped in jobs if dumped is None and (case.kernels == COMPILED) == compiled
+    )
     return [shape for case in cases for shape in OPERATORS[case.op].shapes_of(case)]
 
 
@@ -147,6 +149,23 @@ def _stop_if_lost(backend: Backend, row: CheckRow, left: int) -> None:
         ) from None
 
 
+def _prepare(backend: Backend, jobs: list[Job], required: bool) -> dict[str | None, str]:
+    """Starts compiling, and says why each set of kernels that cannot run here cannot."""
+    reasons = {"matrix": "no matrix cores", COMPILED: "this is not a CPU"}
+    absent: dict[str | None, str] = {
+        k: v for k, v in reasons.items() if k not in backend.kernel_sets
+    }
+    backend.expect(shapes_of(jobs))
+    if COMPILED not in absent and any(case.kernels == COMPILED for case, _ in jobs):
+        try:
+            backend.with_kernels(COMPILED).expect(shapes_of(jobs, compiled=True))
+        except BackendError as error:
+            if required:
+                raise
+            absent[COMPILED] = str(error)
+    return absent
+
+
 def run_checks(
     request: CheckRequest,
     on_row: Callable[[CheckRow], None],
@@ -174,19 +193,15 @@ def run_checks(
         where = {k: getattr(report, k) for k in ("backend", "device", "versions", "warnings")}
         jobs = _for_sets(jobs, [backend_request.kernels] if backend_request.kernels else available)
         on_count(len(jobs))
-        if compiled := [
-            job for job in jobs if job[0].kernels == COMPILED and COMPILED in available
-        ]:
-            backend.with_kernels(COMPILED).expect(shapes_of(compiled))
-        backend.expect(shapes_of(jobs))
+        absent = _prepare(backend, jobs, required=backend_request.kernels == COMPILED)
         for case, dumped in jobs:
             if stop_at_hipblaslt and (identity.backend, case.op) == ("rocm", "vendor"):
                 break
             started = time.perf_counter()
-            supported = case.kernels if case.kernels in available else None
+            supported = None if case.kernels in absent else case.kernels
             kernels = backend_request.kernels or supported or backend.kernels
             if dumped is None and case.kernels != supported:
-                row = replace(_row(backend, case), status="skip", message="no matrix cores")
+                row = replace(_row(backend, case), status="skip", message=absent[case.kernels])
             else:
                 inputs = make_inputs(case) if dumped is None else dumped
                 ran = replace(case, kernels=case.kernels and kernels)

@@ -132,7 +132,8 @@ class _Quantizer:
         def encode(name: str) -> Encoded:
             written.add(name)
             self._on_progress("Writing", len(written), len(model.storages))
-            return model.matrix(name).encode()
+            stored = model.matrix(name)
+            return stored.rounded or self._backend.encode(stored.master, stored.storage)
 
         require_room(path.parent, self.job.writer.size(model.storages))
         self.job.writer.write(path, model.storages, encode)
@@ -179,7 +180,7 @@ def quantize(
     # To skip a GPU that was named would be to succeed with no file.
     if backend_request.backend in VENDORS:
         backend_request = replace(backend_request, require_gpu=True)
-    with running(report, backend_request, job.workload.work()) as backend:
+    with running(report, backend_request, job.workload.work) as backend:
         assert backend
         quantizer = _Quantizer(backend, job, verify, on_progress)
         report.settings |= quantizer.workload.settings

@@ -96,7 +96,7 @@ def run_sweep(
 ) -> Report:
     described = workload.described(activations=activations, verify=verify)
     report = Report(**described, budget=budget.limits)
-    with running(report, backend_request, workload.work()) as backend:
+    with running(report, backend_request, workload.work) as backend:
         for row in _rows(backend, workload, subjects, verify, report) if backend else ():
             report.results.append(row)
             if on_row:

@@ -8,7 +8,7 @@ from numpy.random import Generator
 
 from dtypesweep.backends.operators import Matrix, Tensor
 from dtypesweep.backends.shapes import LinearShape, Shape
-from dtypesweep.backends.vendors import KERNEL_SETS
+from dtypesweep.backends.vendors import COMPILED, KERNEL_SETS
 from dtypesweep.formats.registry import DType
 from dtypesweep.formats.storage import Storage
 from dtypesweep.parallel import row_blocks, spans
@@ -34,6 +34,7 @@ _LINEAR_SHAPES = (
     ("matrix", "group:128", 33, 31, 1000),
     ("matrix", "group:32", 5, 65, 1000),
     ("matrix", ODD_GROUP, 33, 31, 1000),
+    (COMPILED, ODD_GROUP, 2, 37, 1100),
 )
 # (tokens, rows, columns) for the variants that those miss: linear_vector's on the largest chips,
 # linear_batch's with several blocks, and linear_tiled's when it is split.
