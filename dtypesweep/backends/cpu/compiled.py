@@ -29,7 +29,7 @@ from dtypesweep.formats.activations import BFLOAT16, ActivationFormat
 from dtypesweep.formats.codec import Encoded, MatrixSource
 from dtypesweep.formats.digest import MatrixHash, hash_matrix, hash_tensor_scale
 from dtypesweep.formats.state import level_limits, value_limit
-from dtypesweep.formats.storage import Storage
+from dtypesweep.formats.storage import MASTER, Storage
 
 # As in kernels/cpu: a panel's sizes, and the keys that attention takes at once.
 _PANEL_LANES, _PANEL_VECTORS, _PANEL_DEPTH, _KEYS_AT_ONCE = 64, 4, 128, 96
@@ -79,7 +79,6 @@ class CompiledBackend(HostBackend[Tiles]):
 
     def close(self) -> None:
         self._compiler.close()
-        self.launcher.close()
 
     def record(self, work: Work) -> Recording:
         return self.launcher.record(work)
@@ -193,6 +192,12 @@ class CompiledBackend(HostBackend[Tiles]):
             cost=_PANEL_LANES * columns * (span + _PASS_COST),
             scratch=(_PANEL_DEPTH + span) * _PANEL_VECTORS,
         )
+
+    def router_logits(self, x: Array, router: Array) -> Array:
+        """BLAS's sums would depend on its threads."""
+        matrix = Encoded(MASTER, router.shape, router.ravel().view(np.uint8), None, None)
+        self.linear(x, Tiles.of(matrix), logits := np.empty((len(x), len(router)), np.float32))
+        return logits
 
     def _rowwise(self, kernel: str, out: Array, *operands: Operand, scratch: int = 0) -> None:
         cost = out.shape[1] * _PASS_COST

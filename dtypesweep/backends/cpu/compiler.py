@@ -11,6 +11,7 @@ import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+from dtypesweep.arguments import option
 from dtypesweep.backends import cache
 from dtypesweep.backends.source import KERNEL_FOLDER, Variant, sources_digest
 from dtypesweep.errors import BackendError
@@ -69,7 +70,10 @@ def build(variant: Variant, machine: tuple[str, ...]) -> bytes:
         try:
             library = _zig(*machine, "-shared", f"-I{KERNEL_FOLDER}", source=source)
         except BackendError as error:
-            raise BackendError(f"cannot compile {variant} for this CPU: {error}") from error
+            cure = f"{option('kernels', 'portable')} needs no compiler"
+            raise BackendError(
+                f"cannot compile {str(variant)[:80]} for this CPU ({cure}): {error}"
+            ) from error
         cache.store(key, library)
     return library
 
@@ -94,6 +98,7 @@ class Compiler:
         self._pool = ThreadPoolExecutor(min(core_count(), _MOST_COMPILERS))
         self._jobs: dict[Variant, Future[bytes]] = {}
         self._loaded: dict[Variant, ctypes.CDLL] = {}
+        self._process_id = os.getpid()
 
     def begin(self, variant: Variant) -> None:
         if variant not in self._jobs and variant not in self._loaded:
@@ -101,7 +106,8 @@ class Compiler:
 
     def get(self, variant: Variant) -> ctypes.CDLL:
         if variant not in self._loaded:
-            job = self._jobs.pop(variant, None)
+            # A forked child has none of the threads that would finish a job.
+            job = self._jobs.pop(variant, None) if os.getpid() == self._process_id else None
             # What is needed now does not wait behind what is needed later.
             library = build(variant, MACHINE) if job is None or job.cancel() else job.result()
             self._loaded[variant] = _load(library)

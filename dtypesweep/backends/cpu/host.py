@@ -75,6 +75,10 @@ class HostBackend(GenericBackend[Array, M]):
     def gram(self, left: Array, right: Array, out: Array) -> None:
         out += left.T @ right
 
+    def router_logits(self, x: Array, router: Array) -> Array:
+        logits: Array = x @ router.T
+        return logits
+
     def route(
         self,
         x: Array,
@@ -83,7 +87,7 @@ class HostBackend(GenericBackend[Array, M]):
         routing: Routing,
         out: Choices[Array],
     ) -> None:
-        merits = logits = x @ router.T
+        merits = logits = self.router_logits(x, router)
         if routing.scoring == "sigmoid":
             merits = scores = np.exp(-softplus(-logits))
         else:

@@ -1,7 +1,9 @@
 """Runs compiled kernels on every core, through kernels/cpu/launch.cpp, and records them."""
 
 import ctypes
+import functools
 import itertools
+import os
 import struct
 import threading
 import time
@@ -49,13 +51,20 @@ Operand = Array | None | Pointer | Tiles | int | float
 class _Scratch(threading.local):
     """Each thread's own memory for kernels."""
 
-    _vectors = address = 0
+    # One attribute, so that Ctrl-C cannot part the memory from its size and its address.
+    _held: tuple[int, int, Array | None] = 0, 0, None
 
     def holding(self, vectors: int) -> int:
-        if vectors > self._vectors:
-            self._memory = aligned((vectors, LANES), np.float32)
-            self._vectors, self.address = vectors, self._memory.ctypes.data
-        return self.address
+        if vectors > self._held[0]:
+            memory = aligned((vectors, LANES), np.float32)
+            self._held = vectors, memory.ctypes.data, memory
+        return self._held[1]
+
+
+@functools.cache
+def _helpers(process_id: int, threads: int) -> ThreadPoolExecutor:
+    """Each process has its own, since a forked child inherits no threads."""
+    return ThreadPoolExecutor(threads)
 
 
 _SCRATCH = _Scratch()
@@ -103,7 +112,6 @@ class Launcher:
         self._work = compiler.get(LAUNCHER).work
         self._work.argtypes, self._work.restype = [ctypes.c_int64] * 6, ctypes.c_int64
         self.threads = core_count()
-        self._helpers = ThreadPoolExecutor(self.threads)
         self._steps: list[Launch | Work] | None = None
         self._recorded_bytes = 0
 
@@ -126,7 +134,7 @@ class Launcher:
             # Each run has its own, since a helper that comes after the end must find it all done.
             progress = array("Q", bytes(count * _PROGRESS_BYTES))
             for _ in range(threads - 1):
-                self._helpers.submit(take_part, progress)
+                _helpers(os.getpid(), self.threads).submit(take_part, progress)
             take_part(progress)
 
         return run
@@ -164,6 +172,3 @@ class Launcher:
                 else cast(list[Work], together)
             )
         return HostTimed(lambda: [part() for part in parts])
-
-    def close(self) -> None:
-        self._helpers.shutdown()

@@ -78,5 +78,4 @@ OPERATOR = Operator(
     run=verified(verify, _arguments),
     cases=_CASES,
     shapes=["route"],
-    is_compiled=False,
 )

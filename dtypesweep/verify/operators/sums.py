@@ -22,6 +22,8 @@ def _make_score(case: Case, random: Generator) -> Arrays:
 
 
 def _run_score(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output]:
+    if arrays["targets"].min() < 0:
+        raise ValueError("a target is outside the vocabulary")
     logits, master, targets = arrays["logits"], arrays["master"], arrays["targets"]
     expected = reference.score(logits, master, targets, PROBES)
     inputs = memory.input(logits), memory.input(master), memory.backend.upload(targets)

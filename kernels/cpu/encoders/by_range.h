@@ -30,13 +30,21 @@ struct RangeSearch {
   // Gives the error, and leaves the rounded weights in `values`.
   __attribute__((noinline)) Doubles round_trip(Range range) const {
     const Floats scale = scale_of(range);
-    Doubles error = 0;
-    for (i64 i = 0; i < count; ++i) {
+    for (i64 i = 0; i < count; ++i)
       values[i] = value_of(code_of(weights[i], range).level(), scale, range);
+    // Near a tie the order of this sum decides. It is that of NumPy's einsum on x86-64: even and
+    // odd terms apart, and each whole eight of them from its end.
+    auto term = [&](i64 i) {
       const Doubles gap = converted<double>(values[i]) - converted<double>(weights[i]);
-      error += gap * (double)fitting.importance_of(first + i) * gap;
+      return gap * (double)fitting.importance_of(first + i) * gap;
+    };
+    Doubles even = 0, odd = 0;
+    NO_UNROLL for (i64 pair = 0; pair < count; pair += 2) {
+      const i64 i = pair < count / 8 * 8 ? pair ^ 6 : pair;
+      even += term(i);
+      if (i + 1 < count) odd += term(i + 1);
     }
-    return error;
+    return even + odd;
   }
 
   DEVICE Doubles centre(const Floats* of) const {

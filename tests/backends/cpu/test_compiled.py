@@ -1,5 +1,6 @@
 """The compiled kernels give the reference's results, and NumPy's bits where those are stored."""
 
+import platform
 import warnings
 
 import numpy as np
@@ -14,6 +15,7 @@ from dtypesweep.formats.digest import hash_matrix
 from dtypesweep.formats.registry import DTYPES
 from dtypesweep.formats.storage import Storage
 from dtypesweep.verify.operators import OPERATORS
+from tests.helpers import python
 from tests.hybrids import save_hybrid
 
 SHARES = 4
@@ -64,6 +66,33 @@ def test_encoding_gives_numpys_bits(compiled, dtype, scale, fit, columns):
     with warnings.catch_warnings(action="ignore"):
         expected, matrix = Encoder(source, storage).encode(), compiled.pack(source, storage)
     assert compiled.hash_matrix(matrix) == hash_matrix(matrix.encoded()) == hash_matrix(expected)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="NumPy's einsum adds otherwise there")
+def test_near_ties_between_scales_fall_as_in_numpy(compiled):
+    """In one bit, the last two refinements of a scale are often a last place apart."""
+    weights = np.random.default_rng(0).standard_normal((1024, 1003), np.float32)
+    source = ArraySource((weights.view("u4") & 0xFFFF0000).view("f4"))
+    storage = Storage.of("binary", "group:128", "mse")
+    assert np.array_equal(
+        compiled.encode(source, storage).scales, Encoder(source, storage).encode().scales
+    )
+
+
+def test_a_forked_child_has_helpers_of_its_own():
+    script = """
+import os, threading, numpy as np
+from dtypesweep.backends.cpu.compiled import CompiledBackend
+backend, x = CompiledBackend(), np.ones((1024, 1024), "f4")
+backend.launcher.threads = 2
+for _ in range(20):
+    backend.scale_add(x, 1, None, x)
+if os.fork() == 0:
+    backend.scale_add(x, 2, None, x)
+    print(x.min(), threading.active_count(), flush=True)
+    os._exit(0)
+os.wait()"""
+    assert python("-c", script).out == "2.0 2\n"
 
 
 @pytest.mark.parametrize("name", ["jamba", "granite-experts"])
