@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 from dtypesweep.arguments import check_callback, check_path
 from dtypesweep.arrays import Array, as_array
 from dtypesweep.backends.select import BackendRequest, Skip, open_backend
-from dtypesweep.commands.quantize.records import Goal, QuantizeReport
+from dtypesweep.commands.quantize.goal import Goal, Kls, Sizes
+from dtypesweep.commands.quantize.records import QuantizeReport
 from dtypesweep.commands.sweep.budget import Budget, parse_size
 from dtypesweep.commands.sweep.command import check_budget, run_sweep
 from dtypesweep.commands.sweep.records import Report, Row
@@ -180,8 +181,8 @@ def quantize(
     model: PathLike,
     save: PathLike,
     *,
-    max_size: int | str | None = None,
-    max_kl: float | None = None,
+    max_size: Sizes | None = None,
+    max_kl: Kls | None = None,
     dtype: str | None = None,
     overrides: Overrides = (),
     fit: str = "gptq",
@@ -204,11 +205,13 @@ def quantize(
 ) -> QuantizeReport:
     """Writes a GGUF file for one of `max_size`, `max_kl` and `dtype`, and measures it.
 
-    A budget that cannot be met saves nothing, and gives a report that is not `ok`.
+    With a list of budgets, `save` is a folder. One that cannot be met saves nothing, and gives
+    a report that is not `ok`.
     """
     from dtypesweep.commands.quantize import command, job
+    from dtypesweep.report.ladder_page import write_ladder_page
 
-    goal = Goal(_bytes(max_size), max_kl, dtype)
+    goal = Goal.of(max_size, max_kl, dtype)
     backend_request = BackendRequest(backend, device, kernels, require_gpu, on_skip)
     check_callback("on_progress", on_progress)
     request = WorkloadRequest(
@@ -219,4 +222,6 @@ def quantize(
     )
     check_budget(Budget(), request, verify)
     prepared = job.prepare(request, goal, save, activations)
-    return command.quantize(prepared, backend_request, verify, on_progress or no_progress)
+    report = command.quantize(prepared, backend_request, verify, on_progress or no_progress)
+    write_ladder_page(prepared, report)
+    return report

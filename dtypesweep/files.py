@@ -103,18 +103,19 @@ def read_json_object(path: Path, cure: str = "") -> Json:
     return parsed
 
 
+def publish(draft: Path, path: Path) -> None:
+    """Puts a file in place of `path`, whole, and with its permissions."""
+    if (target := path.resolve()).exists():
+        shutil.copymode(target, draft)
+    draft.replace(target)
+
+
 @contextmanager
 def drafting(path: Path) -> Iterator[tuple[Path, Callable[[], None]]]:
     """Gives a path to write to, and a function that puts that file in place of `path`, whole."""
     target = path.resolve()
-
-    def publish() -> None:
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".dtypesweep-") as scratch:
-        yield (draft := Path(scratch, f"draft{target.suffix}")), publish
+        yield (draft := Path(scratch, f"draft{target.suffix}")), lambda: publish(draft, target)
 
 
 @contextmanager

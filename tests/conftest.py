@@ -69,7 +69,7 @@ def brief_calibration(monkeypatch):
     monkeypatch.setattr("dtypesweep.inputs.calibration._LEAST_TOKENS", 2048)
     monkeypatch.setattr("dtypesweep.inputs.calibration._TOKENS_PER_INPUT", 0)
     monkeypatch.setattr("dtypesweep.rounding.damage._PROBE_WINDOWS", 2)
-    monkeypatch.setattr("dtypesweep.commands.quantize.command._SCORED_SAMPLE_TOKENS", 256)
+    monkeypatch.setattr("dtypesweep.commands.quantize.quantizer._SCORED_SAMPLE_TOKENS", 256)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """What a backend offers besides the operators: memory, weights, replay and timing."""
 
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -87,6 +88,8 @@ class GenericBackend(GenericOperators[T, M]):
     has_graphs = True
     # Whether its own products run on BLAS's threads.
     needs_blas = False
+    # The most that a model may take, if all its layers must be mounted at once.
+    model_bytes: float = math.inf
     # A layer's experts are mounted together up to this size, and beyond it one at a time.
     expert_bytes = 0
     # They then take only as many tokens at once as keep their activations within this.

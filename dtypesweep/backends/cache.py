@@ -17,22 +17,28 @@ def cache_folder() -> Path:
 
 def _seal(key: str, content: bytes) -> bytes:
     """Covers the key too, so that an entry under another's name is refused."""
-    return hashlib.sha256(key.encode() + content).digest()
+    (seal := hashlib.sha256(key.encode())).update(content)
+    return seal.digest()
 
 
-def fetch(key: str) -> bytes | None:
+def fetch(key: str, folder: Path | None = None) -> bytes | None:
     try:
-        entry = (cache_folder() / key).read_bytes()
+        with ((folder or cache_folder()) / key).open("rb") as entry:
+            seal, content = entry.read(_SEAL_BYTES), entry.read()
     except OSError:
         return None
-    content = entry[_SEAL_BYTES:]
-    return content if entry[:_SEAL_BYTES] == _seal(key, content) else None
+    return content if seal == _seal(key, content) else None
+
+
+def store_in(folder: Path, key: str, content: bytes) -> None:
+    """Raises OSError where `store` would let it pass."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        with (draft := Path(scratch, key)).open("wb") as entry:
+            entry.writelines([_seal(key, content), content])
+        draft.replace(folder / key)
 
 
 def store(key: str, content: bytes) -> None:
     with suppress(OSError):
-        cache_folder().mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:
-            draft = Path(scratch, key)
-            draft.write_bytes(_seal(key, content) + content)
-            draft.replace(cache_folder() / key)
+        store_in(cache_folder(), key, content)

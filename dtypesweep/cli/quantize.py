@@ -1,6 +1,7 @@
 """The options of `quantize`."""
 
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import click
@@ -10,10 +11,20 @@ from dtypesweep.cli import options
 
 @click.command(cls=options.Command)
 @click.option(
-    "--save", type=options.FILE, required=True, metavar="FILE.gguf", help="The file to write."
+    "--save",
+    type=click.Path(path_type=Path),
+    required=True,
+    metavar="PATH",
+    help="The file to write, or for a list of budgets, the folder.",
 )
-@click.option("--max-size", metavar="SIZE", help="The lowest KL in a file of, say, 1.5GB.")
-@click.option("--max-kl", type=float, metavar="X", help="The smallest file within this KL.")
+@click.option(
+    "--max-size",
+    metavar="SIZES",
+    help="The lowest KL in, say, 1.5GB or 4.5bpw, or in each of a list.",
+)
+@click.option(
+    "--max-kl", metavar="KLS", help="The smallest file within this KL, or within each of a list."
+)
 @click.option("--dtype", "-dtype", metavar="NAME", help="One dtype, such as q4_k or float16.")
 @options.overrides
 @options.activations("llama.cpp")
@@ -24,21 +35,22 @@ from dtypesweep.cli import options
 @options.output
 @options.plot
 def quantize(**chosen: Any) -> None:
-    """Write a GGUF file for llama.cpp, within a budget, and measure it."""
+    """Write GGUF files for llama.cpp, each within a budget, and measure them."""
     from dtypesweep.cli.reporter import Reporter
     from dtypesweep.commands.quantize import command
+    from dtypesweep.commands.quantize.goal import Goal
     from dtypesweep.commands.quantize.job import prepare
-    from dtypesweep.commands.quantize.records import Goal
-    from dtypesweep.commands.sweep.budget import parse_size
     from dtypesweep.measure.request import Calibrating, WorkloadRequest
+    from dtypesweep.report.ladder_page import write_ladder_page
     from dtypesweep.report.quantize_view import quantize_view
 
-    reporter = Reporter(chosen)
-    max_size = None if chosen["max_size"] is None else parse_size(chosen["max_size"])
-    goal = Goal(max_size, chosen["max_kl"], chosen["dtype"])
+    goal = Goal.of(chosen["max_size"], chosen["max_kl"], chosen["dtype"])
+    # The reporter tries the files that will be written, and a ladder's have no names yet.
+    reporter = Reporter(chosen | {"save": None} if goal.is_ladder else chosen)
     backend_request = reporter.backend_request()
     request = WorkloadRequest.of(chosen, Calibrating(text=chosen["calibration"]))
     job = prepare(request, goal, chosen["save"], chosen["activations"])
-    reporter.protect(job.workload.files)
+    reporter.protect(job.files)
     work = partial(command.quantize, job, backend_request, chosen["verify"], reporter.on_stage)
-    reporter.finish(quantize_view(reporter.run(work, None)))
+    write_ladder_page(job, report := reporter.run(work, None))
+    reporter.finish(quantize_view(report))

@@ -30,6 +30,8 @@ Result = TypeVar("Result", bound=Outcome)
 _EXTENSIONS = {".json": "json", ".csv": "csv", ".md": "markdown", ".markdown": "markdown"}
 _EXTENSIONS |= {".txt": "plain", ".log": "plain", "": "plain"}
 _INTERRUPTED = 130
+# One step of a large model can take longer than the half minute that rich looks back by default.
+_PACE_SECONDS = 3600
 _WRITTEN = "output", "plot", "junit", "save"
 _READ = "text", "calibration", "tokenizer", "model", "a", "b"
 
@@ -118,9 +120,10 @@ class Reporter:
     def on_stage(self, stage: str, done: int, total: int) -> None:
         """Shows long work on the progress bar, or with no terminal, as a line for each stage."""
         if self._bar:
-            # A bar that has reached its total would stop its clock.
+            # Each stage has its own pace, from which its time remaining is worked out.
             task = self._bar.tasks[0]
-            task.finished_time = None
+            if stage != self._stage or done < task.completed:
+                self._bar.reset(task.id, completed=done, total=total)
             self._bar.update(task.id, description=stage, completed=done, total=total)
         elif stage != self._stage:
             streams.write_error(f"{stage}…\n")
@@ -144,10 +147,16 @@ class Reporter:
         from rich.console import Console
 
         stage = progress.TextColumn("{task.description}")
-        counts = progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
+        counts = (
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TimeRemainingColumn(),
+        )
         columns = stage, progress.BarColumn(), *counts
         console = Console(stderr=True)
-        with progress.Progress(*columns, console=console, transient=True) as bar:
+        with progress.Progress(
+            *columns, console=console, transient=True, speed_estimate_period=_PACE_SECONDS
+        ) as bar:
             task = bar.add_task("", total=total)
             self._bar, self._advance = bar, lambda: bar.advance(task)
             try:

@@ -110,13 +110,13 @@ def sensitivity(
         master_scores = runner.run_master()
         report.master_perplexity = metrics.master_perplexity(master, master_scores, report.warn)
         calibrator, rounded = Calibrator(backend, workload), RoundedMatrices()
-        calibrator.round(models[ALL_MATRICES], rounded)
+        calibrator.round_all([models[ALL_MATRICES]], rounded)
         for part, model in models.items():
             saved = untouched.model_bytes - model.model_bytes
             count, fallbacks = len(parts[part]), model.fallbacks
             row = PartRow(part=part, tensors=count, bytes_saved=saved, fallbacks=fallbacks)
             try:
-                _measure(row, runner.run(calibrator.round(model, rounded)), master_scores)
+                _measure(row, runner.run(calibrator.round_all([model], rounded)[0]), master_scores)
             except ROW_ERRORS as error:
                 row.status, row.message = "error", describe_error(error)
             report.results = sorted([*report.results, row], key=_damage)

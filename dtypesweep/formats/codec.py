@@ -81,6 +81,20 @@ def storage_of(encoded: Encoded) -> Storage:
     return encoded._storage
 
 
+def arrays_of(encoded: Encoded) -> dict[str, Array]:
+    """Gives all but the storage as named arrays, as dumps hold them."""
+    parts = {"packed": encoded.packed, "scales": encoded.scales, "offsets": encoded.offsets}
+    if encoded.tensor_scale is not None:
+        parts["tensor_scale"] = np.array(encoded.tensor_scale, np.float32)
+    return {"shape": np.array(encoded.shape)} | {k: v for k, v in parts.items() if v is not None}
+
+
+def encoded_from(storage: Storage, arrays: dict[str, Array]) -> Encoded:
+    tensor_scale = arrays["tensor_scale"].item() if "tensor_scale" in arrays else None
+    parts = arrays["packed"], arrays.get("scales"), arrays.get("offsets")
+    return Encoded(storage, tuple(arrays["shape"].tolist()), *parts, tensor_scale)
+
+
 def matrix_shape(encoded: Encoded) -> tuple[int, int]:
     return int(np.prod(encoded.shape[:-1])), encoded.shape[-1] if encoded.shape else 1
 

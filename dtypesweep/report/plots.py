@@ -256,11 +256,34 @@ def _mix(report: QuantizeReport) -> Figure | None:
     return figure
 
 
+def _ladder(report: QuantizeReport) -> Figure | None:
+    points = sorted(
+        {
+            (r.file_bytes or 0, r.kl or 0, r.bits_per_weight)
+            for r in report.results
+            if r.file and r.kl
+        }
+    )
+    if not points:
+        return None
+    figure = _figure(quantize_title(report), report, 0)
+    axes = figure.subplots()
+    axes.plot([point[0] for point in points], [point[1] for point in points], marker="o")
+    for file_bytes, kl, bits in points:
+        text = f"{bits:.2f} bits, KL {kl:.3g}"
+        axes.annotate(text, (file_bytes, kl), (6, 6), textcoords="offset points")
+    axes.set(xlabel="file size", ylabel="KL divergence")
+    axes.xaxis.set_major_formatter(lambda value, _: size(round(value)))
+    _log_axis(axes, "y")
+    axes.margins(0.2)
+    return figure
+
+
 def draw(outcome: Outcome) -> Figure | None:
     """Gives None when no row has a figure to show."""
     with rc_context(_STYLE):
         if isinstance(outcome, QuantizeReport):
-            return _mix(outcome)
+            return _ladder(outcome) if outcome.files else _mix(outcome)
         if isinstance(outcome, StateReport):
             return _state(outcome)
         if isinstance(outcome, BenchReport):

@@ -3,11 +3,12 @@
 import math
 import shlex
 from dataclasses import dataclass
+from pathlib import Path
 
 from dtypesweep.commands.quantize.records import QuantizeReport
 from dtypesweep.commands.sweep.records import Row
 from dtypesweep.report import notes
-from dtypesweep.report.columns import label, size
+from dtypesweep.report.columns import figure, label, size, with_interval
 from dtypesweep.report.headings import after_bos, where
 from dtypesweep.report.sweep_view import row_columns, row_line
 from dtypesweep.report.view import Column, Table, View
@@ -47,29 +48,50 @@ def _share_line(share: _Share) -> str:
 
 
 def _verdict(report: QuantizeReport) -> list[str]:
+    saved = [
+        f"Saved {row.file}: {row.file_bytes:,} bytes, KL {row.kl:.3g}"
+        for row in report.results
+        if row.file
+    ]
+    if commands := [file.run_command for file in (report, *report.files) if file.run_command]:
+        saved.append(f"Run {'one' if report.files else 'it'} with: {shlex.join(commands[0])}")
     if nearest := report.nearest_budget:
         if "max_size" in nearest:
-            budget = f"--max-size {nearest['max_size']:.0f}"
+            budget = f"--max-size {nearest['max_size']:.0f}{'B' * bool(report.files)}"
         else:
             # Rounded up, so that the figure that is shown can be met.
             step = 10.0 ** (math.floor(math.log10(nearest["max_kl"])) - 2)
             budget = f"--max-kl {math.ceil(1.01 * nearest['max_kl'] / step) * step:.3g}"
-        nearest_met = f"The nearest that can be met is {budget}"
-        return [f"Not saved: no file is within that budget. {nearest_met}"]
-    if report.path is None or report.file_bytes is None:
-        return ["Not saved."] if report.backend else []
-    saved = f"Saved {report.path}: {report.file_bytes:,} bytes, KL {report.results[0].kl:.3g}"
-    return [saved, f"Run it with: {shlex.join(report.run_command or [])}"]
+        which = "the tightest budget" if report.files else "that budget"
+        return [
+            *saved,
+            f"Not saved: no file is within {which}. The nearest that can be met is {budget}",
+        ]
+    return saved or (["Not saved."] if report.backend else [])
 
 
-def quantize_title(report: QuantizeReport) -> str:
+def scoring(report: QuantizeReport) -> str:
     settings = report.settings
     kind = "sampled " if str(settings["text"]).startswith("seed:") else ""
     scored = f"scored on {settings['windows']} × {settings['seq_len']} {kind}tokens"
-    scored += after_bos(report)
-    scored += f" with {settings['activations']} activations"
-    rounded = f"fit {settings['fit']}, calibration {settings['calibration']}"
-    return f"{report.source}, {rounded}, {scored}"
+    return f"{scored}{after_bos(report)} with {settings['activations']} activations"
+
+
+def quantize_title(report: QuantizeReport) -> str:
+    rounded = f"fit {report.settings['fit']}, calibration {report.settings['calibration']}"
+    return f"{report.source}, {rounded}, {scoring(report)}"
+
+
+def ladder_table(rows: list[Row]) -> Table:
+    columns: list[Column[Row]] = [
+        Column("file", lambda row: Path(row.file).name if row.file else "not saved", numeric=False),
+        Column("size", lambda row: size(row.file_bytes or 0)),
+        figure("bits a weight", "bits_per_weight", ".2f"),
+        Column("KL", lambda row: with_interval(row.kl, row.kl_interval)),
+        figure("same top token", "top1", ".1%", optional=True),
+        figure("perplexity", "perplexity", ".4g", optional=True),
+    ]
+    return Table.of(columns, rows)
 
 
 def quantize_view(report: QuantizeReport) -> View:
@@ -80,14 +102,17 @@ def quantize_view(report: QuantizeReport) -> View:
     facts = notes.weights_note(report) + notes.coverage_note(report, rows) if rows else []
     facts += notes.master_note(report.master_perplexity)
     last = _verdict(report) + notes.ending(report)
+    last += [f"{report.saved_work}."] if report.saved_work else []
     caveats = notes.fallback_notes((row.dtype, row.fallbacks) for row in rows) + notes.problems(
         report, "dtype"
     )
+    read_back = Table.of(row_columns(report), rows, "The file, read back:") if rows else None
+    tables = [Table.of(columns, shares), read_back] if read_back else []
     return View(
         "quantize",
         report,
         Row,
-        [Table.of(columns, shares), Table.of(row_columns(report), rows, "The file, read back:")],
+        [ladder_table(rows)] if report.files else tables,
         [*map(_share_line, shares), *map(row_line, rows)],
         heading=title,
         notes=caveats + facts + last,

@@ -67,20 +67,20 @@ def as_plain(view: View, lines_shown: int = 0) -> str:
     return "".join(f"{printable(line)}\n" for line in view.lines[lines_shown:] + view.closing)
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     # An underscore within a word is no emphasis.
     return re.sub(r"[\\`*\[\]<>|~&$]|^#|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
 
 
 def as_markdown(view: View) -> str:
-    paragraphs = [_escaped(view.heading)] if view.heading else []
+    paragraphs = [escaped(view.heading)] if view.heading else []
     for table in filter(lambda table: table.rows, view.tables):
-        lines = [[_escaped(column.title) for column in table.columns]]
+        lines = [[escaped(column.title) for column in table.columns]]
         lines.append(["---:" if column.numeric else "---" for column in table.columns])
-        lines += [[_escaped(column.cell(row)) for column in table.columns] for row in table.rows]
-        paragraphs += [_escaped(table.title)] if table.title else []
+        lines += [[escaped(column.cell(row)) for column in table.columns] for row in table.rows]
+        paragraphs += [escaped(table.title)] if table.title else []
         paragraphs.append("\n".join(f"| {' | '.join(cells)} |" for cells in lines))
-    return "".join(f"{text}\n\n" for text in [*paragraphs, *map(_escaped, view.notes)])[:-1]
+    return "".join(f"{text}\n\n" for text in [*paragraphs, *map(escaped, view.notes)])[:-1]
 
 
 def _rich_table(table: Table, view: View, width: int) -> "RichTable":

@@ -1,6 +1,6 @@
 """Rounds a model's matrices by GPTQ, on one backend and one calibration."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property, partial
 from typing import TypeVar
@@ -8,8 +8,9 @@ from typing import TypeVar
 import numpy as np
 
 from dtypesweep.arrays import Array
-from dtypesweep.backends.base import Backend
+from dtypesweep.backends.base import Backend, Encode
 from dtypesweep.formats.codec import ArraySource, Encoded, clipped_extremes
+from dtypesweep.formats.storage import Storage
 from dtypesweep.inputs.calibration import WINDOW, windows_wanted
 from dtypesweep.inputs.text import with_prefix
 from dtypesweep.measure.workload import Workload
@@ -18,6 +19,7 @@ from dtypesweep.rounding.gptq import Curvature, round_compensated
 from dtypesweep.rounding.hessians import hessians_by_layer, hessians_in_one_run
 from dtypesweep.rounding.progress import OnProgress, no_progress
 from dtypesweep.rounding.sampling import sample_text
+from dtypesweep.rounding.saved_work import NoSavedWork, SavedMatrices
 from dtypesweep.rounding.spill import RoundedMatrices
 from dtypesweep.rounding.workers import in_workers, worker_count
 from dtypesweep.spec.tensors import HEAD, layer_of
@@ -35,14 +37,24 @@ def _with_curvature(task: Task[Result], hessian: Array | None) -> Result:
     return task(None if hessian is None else Curvature.of(hessian))
 
 
+def _round_each(
+    encode: Encode, source: ArraySource, storages: list[Storage], curvature: Curvature | None
+) -> list[Encoded]:
+    return [round_compensated(encode, source, storage, curvature) for storage in storages]
+
+
 class Calibrator:
     """Does nothing until a model needs it."""
 
     def __init__(
-        self, backend: Backend, workload: Workload, on_progress: OnProgress = no_progress
+        self,
+        backend: Backend,
+        workload: Workload,
+        on_progress: OnProgress = no_progress,
+        saved: NoSavedWork | None = None,
     ) -> None:
         self._backend, self._workload, self._master = backend, workload, workload.master
-        self._on_progress = on_progress
+        self._on_progress, self.saved = on_progress, saved or NoSavedWork()
         self._kept: list[tuple[str, Array | None]] = []
 
     @cached_property
@@ -52,7 +64,9 @@ class Calibrator:
         if (tokens := calibration.tokens) is None:
             purpose, shape = "text to calibrate on", (windows_wanted(master.architecture), WINDOW)
             backend, on_progress = self._backend, self._on_progress
-            tokens = sample_text(backend, master, calibration, purpose, shape, on_progress)
+            tokens = sample_text(
+                backend, master, calibration, purpose, shape, on_progress, self.saved
+            )
         return with_prefix(tokens, calibration.prefix)
 
     def _hessians(self) -> Iterator[tuple[str, Array | None]]:
@@ -81,6 +95,8 @@ class Calibrator:
         self, stage: str, names: Collection[str], prepare: Callable[[str], Task[Result]]
     ) -> Iterator[tuple[str, Result]]:
         """Runs the task that `prepare` gives for each matrix, perhaps in another process."""
+        if not names:
+            return
         # The embedding and the head are too large to leave to one core.
         tasks = (
             (name, partial(_with_curvature, prepare(name), hessian), layer_of(name) is not None)
@@ -91,16 +107,27 @@ class Calibrator:
             yield entry
             self._on_progress(stage, done, len(names))
 
-    def round(self, model: StoredModel, spill: RoundedMatrices | None = None) -> StoredModel:
-        """Matrices that are in `spill` already are not rounded again."""
-        spill = spill or RoundedMatrices()
-        wanted = {k: v for k, v in model.needing_calibration.items() if (k, v) not in spill}
+    def round_all(
+        self, models: Sequence[StoredModel], rounded: RoundedMatrices | SavedMatrices
+    ) -> list[StoredModel]:
+        """Gathers each Hessian once for them all. What `rounded` holds is not rounded again."""
+        wanted: dict[str, list[Storage]] = {}
+        for key in dict.fromkeys(
+            key for model in models for key in model.needing_calibration.items()
+        ):
+            if key not in rounded:
+                wanted.setdefault(key[0], []).append(key[1])
 
-        def prepare(name: str) -> Task[Encoded]:
+        def prepare(name: str) -> Task[list[Encoded]]:
             source = ArraySource(self._master.tensors[name].read(), name)
-            clipped_extremes(source, wanted[name])  # warns, as a worker cannot
-            return partial(round_compensated, self._backend.encode, source, wanted[name])
+            for storage in wanted[name]:
+                clipped_extremes(source, storage)  # warns, as a worker cannot
+            return partial(_round_each, self._backend.encode, source, wanted[name])
 
-        for name, encoded in self.for_each_matrix("Rounding", wanted, prepare) if wanted else ():
-            spill.put((name, wanted[name]), encoded)
-        return model.with_rounded(lambda name, storage: spill.get((name, storage)))
+        for name, results in self.for_each_matrix("Rounding", wanted, prepare):
+            for storage, encoded in zip(wanted[name], results, strict=True):
+                rounded.put((name, storage), encoded)
+        return [model.with_rounded(lambda *key: rounded.get(key)) for model in models]
+
+    def round(self, model: StoredModel) -> StoredModel:
+        return self.round_all([model], RoundedMatrices())[0]

@@ -25,6 +25,7 @@ from dtypesweep.parallel import thread_map
 from dtypesweep.rounding.calibrator import Calibrator, Task
 from dtypesweep.rounding.gptq import Curvature
 from dtypesweep.rounding.progress import OnProgress
+from dtypesweep.rounding.saved_work import NoSavedWork
 from dtypesweep.spec.master import Master, MasterTensor
 from dtypesweep.spec.tensors import kind_of, layer_of
 
@@ -61,21 +62,24 @@ def _probe(
     tokens: Array,
     groups: list[list[str]],
     on_progress: OnProgress,
+    saved: NoSavedWork,
 ) -> list[float]:
     master = workload.master
     textless = replace(workload, has_text=False, prefix=(), tokenizer=None)
     on_tokens = replace(textless, inputs=tokens, batch=None)
     runner = on_tokens.evaluator(backend, "off")
     unrounded = StoredModel.unrounded(master).storages
-    models = [StoredModel(master, unrounded | dict.fromkeys(names, _PROBE)) for names in groups]
-    runner.expect(models)
-    runner.run_master()
-    kls = []
-    for model in models:
-        kl = metrics.window_mean(runner.run(model).scores["kl"])[0] or 0.0
-        kls.append(max(kl, 0.0))
-        on_progress("Probing", len(kls), len(models))
-    return kls
+    kls = [saved.recall(("probe", names)) for names in groups]
+    left = [index for index, kl in enumerate(kls) if kl is None]
+    models = [StoredModel(master, unrounded | dict.fromkeys(groups[i], _PROBE)) for i in left]
+    if models:
+        runner.expect(models)
+        runner.run_master()
+    for done, (index, model) in enumerate(zip(left, models, strict=True), 1):
+        kls[index] = kl = np.array(metrics.window_mean(runner.run(model).scores["kl"])[0] or 0.0)
+        saved.keep(("probe", groups[index]), kl)
+        on_progress("Probing", done, len(models))
+    return [max(float(kl), 0.0) for kl in np.array(kls)]
 
 
 def sample_rows(tensor: MasterTensor) -> ArraySource:
@@ -139,17 +143,26 @@ def predict_damage(
 
     `input_errors` has a row for each candidate, for those matrices whose inputs are rounded.
     """
-    master = workload.master
+    master, saved = workload.master, calibrator.saved
 
     def prepare(name: str) -> Task[Array]:
         sample = sample_rows(master.tensors[name])
         return partial(_output_errors, backend.encode, sample, [_PROBE, *candidates[name]])
 
-    from_weights = dict(calibrator.for_each_matrix("Calibrating", master.matrices, prepare))
+    steps = {name: ("errors", name, candidates[name]) for name in master.matrices}
+    recalled = ((name, saved.recall(step)) for name, step in steps.items())
+    from_weights = {name: errors for name, errors in recalled if errors is not None}
+    for name, errors in calibrator.for_each_matrix(
+        "Calibrating", steps.keys() - from_weights, prepare
+    ):
+        saved.keep(steps[name], errors)
+        from_weights[name] = errors
     from_inputs = {k: _errors_from_inputs(master.tensors[k], v) for k, v in input_errors.items()}
     groups = _probe_groups(master, master.matrices)
     with backend.scope():
-        kls = _probe(backend, workload, probe_windows(calibrator.inputs), groups, on_progress)
+        kls = _probe(
+            backend, workload, probe_windows(calibrator.inputs), groups, on_progress, saved
+        )
     damage: dict[str, Array] = {}
     for names, kl in zip(groups, kls, strict=True):
         damage |= _damage(from_weights, names, kl)

@@ -6,9 +6,10 @@ token a new text starts, since a model that is left to go on may write nothing b
 
 import numpy as np
 
+from dtypesweep.arguments import option
 from dtypesweep.arrays import Array
 from dtypesweep.backends.base import Backend
-from dtypesweep.errors import BackendError
+from dtypesweep.errors import BackendError, InputError
 from dtypesweep.formats.storage import Storage
 from dtypesweep.inputs.calibration import Calibration
 from dtypesweep.models.language import Chunk, LanguageModel, Pass
@@ -16,15 +17,30 @@ from dtypesweep.models.mounted import MountedWeights
 from dtypesweep.models.stored import StoredModel
 from dtypesweep.parallel import row_blocks, spans, thread_map
 from dtypesweep.rounding.progress import OnProgress
+from dtypesweep.rounding.saved_work import NoSavedWork
 from dtypesweep.spec import seeded
 from dtypesweep.spec.blocks import Block
 from dtypesweep.spec.master import Master
 
-# Every layer is needed for every token, so all are mounted, at half their size.
-_STORAGE = Storage.of("bfloat16")
+# Every layer is needed for every token, so all are mounted, in the first of these that fits. Any
+# device can encode them, and below 4 bits a model would not write its own kind of text.
+_STORAGES = [Storage.of(name, "group:32") for name in ("bfloat16", "int8", "int6", "int5", "int4")]
 _STATE_PER_LOGIT = 16
 # No text ends sooner, so that a model which remembers its last end token still writes something.
 _SHORTEST_TEXT = 16
+
+
+def sampled_model(backend: Backend, master: Master) -> StoredModel:
+    for storage in _STORAGES:
+        model = StoredModel(master, dict.fromkeys(master.matrices, storage))
+        if model.model_bytes <= backend.model_bytes:
+            return model
+    raise InputError(
+        f"to write its own text {master.source} needs {model.model_bytes / 1e9:.3g} GB even in "
+        f"{storage.dtype.name}, and {backend.identity.device['name']} has room for "
+        f"{backend.model_bytes / 1e9:.3g}. With {option('calibration')} and {option('text')}, it "
+        "runs a layer at a time"
+    )
 
 
 def _draw(logits: Array, uniform: Array) -> Array:
@@ -68,6 +84,7 @@ def sample_text(
     purpose: str,
     shape: tuple[int, int],
     on_progress: OnProgress,
+    saved: NoSavedWork,
 ) -> Array:
     """Gives token ids [windows, tokens], less the first BOS. Each `purpose` draws its own."""
     architecture, prefix = master.architecture, calibration.prefix
@@ -79,11 +96,19 @@ def sample_text(
     state_size = sum(rows * columns for shapes in carried for rows, columns in shapes)
     at_once = max(1, _STATE_PER_LOGIT * backend.logit_elements // state_size)
     batches = spans(windows, min(at_once, backend.chunk_tokens))
-    model = StoredModel(master, dict.fromkeys(master.matrices, _STORAGE))
+    left = []
+    for batch in batches:
+        if (sampled := saved.recall((purpose, shape, batch))) is None:
+            left.append(batch)
+        else:
+            tokens[batch] = sampled
+    if not left:
+        return tokens[:, len(prefix) :]
+    model = sampled_model(backend, master)
     backend.expect(model.shapes(batches[0].stop))
     with backend.scope():
         network = LanguageModel(MountedWeights(backend, model).mount_all())
-        for number, batch in enumerate(batches):
+        for number, batch in enumerate(left):
             count = batch.stop - batch.start
             with backend.scope():
                 states = network.new_state(count, length)
@@ -97,6 +122,7 @@ def sample_text(
                         network.logits(backend, hidden, logits)
                     texts.advance(backend.read(logits), time + 1)
                     done = number * (length - 1) + time + 1
-                    on_progress(f"Sampling {purpose}", done, len(batches) * (length - 1))
+                    on_progress(f"Sampling {purpose}", done, len(left) * (length - 1))
+            saved.keep((purpose, shape, batch), tokens[batch])
     backend.trim()
     return tokens[:, len(prefix) :]

@@ -9,7 +9,7 @@ from dtypesweep.errors import InputError
 from dtypesweep.formats.codec import Encoded
 from dtypesweep.formats.storage import Storage
 
-IN_MEMORY_BYTES = 256 << 20
+_IN_MEMORY_BYTES = 256 << 20
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -19,7 +19,7 @@ class Spill(Generic[Key, Value]):
     """Only this process can open the file, so what is unpickled is what was pickled."""
 
     def __init__(self) -> None:
-        self._file = tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115
+        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._places: dict[Key, int] = {}
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dtypesweep.checkpoints.tokenizer import Tokenizer
 from dtypesweep.formats.activations import ActivationFormat
@@ -11,6 +12,9 @@ from dtypesweep.formats.codec import Encoded
 from dtypesweep.formats.registry import DType
 from dtypesweep.formats.storage import Storage
 from dtypesweep.spec.master import Master
+
+if TYPE_CHECKING:
+    from dtypesweep.checkpoints.model_card import ModelCard
 
 # Matrices that must have one dtype, such as a stack of experts.
 Group = tuple[str, ...]
@@ -27,13 +31,18 @@ class Writer(ABC):
     @property
     @abstractmethod
     def fixed_bytes(self) -> int:
-        """Counts the bytes of all but the matrices."""
+        """Counts the bytes of all but the matrices, or a few more."""
 
     @abstractmethod
     def group_bytes(self, group: Group, storage: Storage) -> int: ...
 
     @abstractmethod
-    def write(self, path: Path, storages: Storages, encode: Callable[[str], Encoded]) -> None: ...
+    def write(self, path: Path, storages: Storages, encode: Callable[[str], Encoded]) -> list[Path]:
+        """Gives what it wrote: `path`, or parts that are named after it and lie beside it."""
+
+    @abstractmethod
+    def file_name(self, storages: Storages, bits_per_weight: str) -> str:
+        """Gives the name that the runtime's users would expect."""
 
     @abstractmethod
     def run_command(self, path: Path) -> list[str]: ...
@@ -83,7 +92,7 @@ class Runtime(ABC):
         """Refuses a misleading name, and to replace anything but one of its own files."""
 
     @abstractmethod
-    def writer(self, master: Master, tokenizer: Tokenizer | None) -> Writer: ...
+    def writer(self, master: Master, tokenizer: Tokenizer | None, card: "ModelCard") -> Writer: ...
 
     @abstractmethod
     def read_back(self, path: Path, master: Master) -> SavedModel:

@@ -10,6 +10,8 @@ import pytest
 from dtypesweep import DtypesweepWarning, quantize, sweep
 from dtypesweep.backends.cpu.backend import CpuBackend
 from dtypesweep.backends.cpu.host import HostBackend
+from dtypesweep.checkpoints.load import load_master
+from dtypesweep.rounding.sampling import sampled_model
 from dtypesweep.spec.types import PRESETS, mamba
 from tests.helpers import (
     CHECKPOINTS,
@@ -186,7 +188,7 @@ def test_a_file_that_was_not_seen_to_pass_never_appears(cli, monkeypatch, save, 
 
     def faulty(self, x, weight, bias, state, out, sequences):
         conv(self, x, weight, bias, state, out, sequences)
-        if list(save.parent.glob("*/draft.gguf")):
+        if list(save.parent.glob("*/drafts-*/*.gguf")):
             out *= 1.01
             if fault:
                 raise fault
@@ -239,8 +241,8 @@ def test_a_request_to_end_leaves_no_draft(save, ending):
     script = f"""
 import os, sys
 from dtypesweep.cli.main import main
-from dtypesweep.commands.quantize.command import _Quantizer
-_Quantizer.measure = lambda *_: os.kill(os.getpid(), {int(ending)})
+from dtypesweep.commands.quantize.quantizer import Quantizer
+Quantizer.measure = lambda *_: os.kill(os.getpid(), {int(ending)})
 main(sys.argv[1:])"""
     options = "quantize", "--model", MAMBA2, "--save", save, *QUICK, "--dtype", "f16"
     run = python("-c", script, *options, preexec_fn=lambda: signal.signal(ending, signal.SIG_DFL))
@@ -284,3 +286,18 @@ def test_every_warning_is_in_the_report(tmp_path):
     with pytest.warns(DtypesweepWarning, match="saturate") as given:
         report = sweep("float16", model=with_scaled_inputs(tmp_path / "m", 1e-7), backend="cpu")
     assert report.warnings == [str(warning.message) for warning in given]
+
+
+def test_sampling_takes_the_widest_type_that_fits_or_is_refused_at_once(
+    cli, monkeypatch, save, tmp_path
+):
+    backend, master = CpuBackend(), load_master(MAMBA)
+    for dtype in "bfloat16", "int8", "int6", "int5", "int4":
+        model = sampled_model(backend, master)
+        assert {storage.dtype.name for storage in model.storages.values()} == {dtype}
+        backend.model_bytes = model.model_bytes - 1
+    monkeypatch.setattr("dtypesweep.backends.cpu.host._MODEL_SHARE_OF_MEMORY", 1e-9)
+    options = "quantize", "--model", MAMBA, "--save", save, *QUICK, "--dtype", "q4_0"
+    cli(*options).assert_refused("even in int4", "--calibration and --text")
+    (tmp_path / "other.txt").write_text("Some quite different words. " * 150)
+    assert cli(*options, "--calibration", tmp_path / "other.txt").code == 0

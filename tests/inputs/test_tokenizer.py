@@ -16,6 +16,7 @@ from dtypesweep.inputs.records import Chat, passages_of
 from dtypesweep.rounding.calibrator import Calibrator
 from dtypesweep.rounding.progress import no_progress
 from dtypesweep.rounding.sampling import sample_text
+from dtypesweep.rounding.saved_work import NoSavedWork
 from tests import tokenizers
 from tests.helpers import (
     MAMBA,
@@ -302,7 +303,7 @@ def test_a_new_text_starts_after_an_end_token(prefix):
         calibration, tokenizer=replace(calibration.tokenizer, ends=(end,), prefix=prefix)
     )
     tokens = sample_text(
-        CpuBackend(), load_master(MAMBA), calibration, "test", (16, 128), no_progress
+        CpuBackend(), load_master(MAMBA), calibration, "test", (16, 128), no_progress, NoSavedWork()
     )
     following = tokens[:, 1:][tokens[:, :-1] == end]
     assert len(following) > 32

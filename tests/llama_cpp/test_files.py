@@ -122,6 +122,13 @@ def test_a_file_that_llama_cpp_splits_is_scored_whole(tmp_path):
     ] * 3
 
 
+def test_a_file_that_we_split_runs(monkeypatch, tmp_path):
+    monkeypatch.setattr("dtypesweep.runtimes.llama_cpp.writer._PART_BYTES", 100_000)
+    (file,) = quantize(MAMBA, tmp_path, max_size=["6bpw"], **BRIEFLY).files
+    assert len(file.parts) > 2
+    assert_same_perplexity(MAMBA, file.path, 1e-2)
+
+
 def test_a_preset_with_no_vocabulary_runs(monkeypatch, tmp_path):
     monkeypatch.setitem(PRESETS, "tiny", mamba.preset(512, 1, 64))
     report = quantize(

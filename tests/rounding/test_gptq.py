@@ -19,6 +19,7 @@ from dtypesweep.rounding.gptq import Curvature, round_compensated
 from dtypesweep.rounding.hessians import hessians_by_layer
 from dtypesweep.rounding.progress import no_progress
 from dtypesweep.rounding.sampling import sample_text
+from dtypesweep.rounding.saved_work import NoSavedWork
 from dtypesweep.rounding.workers import in_workers, worker_count
 from dtypesweep.verify.expected import reference_decode
 from tests.helpers import CHECKPOINTS, MAMBA, TEXT
@@ -108,7 +109,15 @@ def test_sampled_text_follows_the_model_and_the_seed(backend):
     master = load_master(MAMBA)
     with open_named(backend) as opened:
         first, again, other = (
-            sample_text(opened, master, Calibration(None, seed), "test", (16, 48), no_progress)
+            sample_text(
+                opened,
+                master,
+                Calibration(None, seed),
+                "test",
+                (16, 48),
+                no_progress,
+                NoSavedWork(),
+            )
             for seed in (1, 1, 2)
         )
     np.testing.assert_array_equal(first, again)

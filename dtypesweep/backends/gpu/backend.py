@@ -69,6 +69,7 @@ _ELEMENTWISE = Program.of("elementwise")
 _GRAM_SIDE = 64
 _ROUTER_SIDE = 8
 # The rest is for the layer's other weights, and for activations.
+_MODEL_SHARE_OF_MEMORY = 0.8
 _EXPERTS_SHARE_OF_MEMORY = 0.4
 _STREAM_BLOCK_BYTES = 16 << 10
 _MOST_FLUSH_BYTES = 512 << 20
@@ -121,6 +122,7 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
             owned.callback(self.runtime.close)
             self._masters = Masters(self.runtime)
             owned.callback(self._masters.drop)
+            self.model_bytes = driver.free_bytes() * _MODEL_SHARE_OF_MEMORY
             self.expert_bytes = int(driver.free_bytes() * _EXPERTS_SHARE_OF_MEMORY)
             self.expert_activation_bytes = self.expert_bytes // 4
             self._owned = owned.pop_all()

@@ -17,7 +17,7 @@ from dtypesweep.measure.input_survey import HEADROOM, SurveyedInputs
 from dtypesweep.models.stored import Recipe
 from dtypesweep.rounding.damage import sample_rows
 from dtypesweep.runtimes.base import Group, Runtime, Writer
-from dtypesweep.spec.master import MasterTensor
+from dtypesweep.spec.master import Master, MasterTensor
 
 Candidates = dict[Group, list[Storage]]
 
@@ -81,15 +81,17 @@ def _without_faults(
     return kept
 
 
-def holding_weights(
-    runtime: Runtime, writer: Writer, recipe: Recipe, dtype: str | None
-) -> Candidates:
+def asked_for(runtime: Runtime, writer: Writer, recipe: Recipe, dtype: str | None) -> Candidates:
+    return {group: _asked_for(runtime, recipe, dtype, group) for group in writer.groups}
+
+
+def holding_weights(asked: Candidates, master: Master) -> Candidates:
     """Random weights are of ordinary size, and would have to be drawn to be looked at."""
-    asked = {group: _asked_for(runtime, recipe, dtype, group) for group in writer.groups}
-    tensors = writer.master.tensors
-    if writer.master.random:
+    if master.random:
         return asked
-    return _without_faults(asked, lambda name, storage: _weight_fault(tensors[name], storage))
+    return _without_faults(
+        asked, lambda name, storage: _weight_fault(master.tensors[name], storage)
+    )
 
 
 def formats_to_survey(runtime: Runtime, candidates: Candidates) -> dict[str, set[ActivationFormat]]:

@@ -1,8 +1,7 @@
-"""Writes a model as one GGUF file, a tensor at a time."""
+"""Writes a model as a GGUF file, a tensor at a time, in parts if it is large."""
 
 import math
 import tempfile
-from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
 from functools import cached_property
@@ -12,10 +11,12 @@ import gguf
 import numpy as np
 
 from dtypesweep.arrays import Array
+from dtypesweep.checkpoints.model_card import ModelCard
 from dtypesweep.checkpoints.tokenizer import Tokenizer
 from dtypesweep.formats.codec import Encoded
 from dtypesweep.formats.storage import MASTER, Storage
 from dtypesweep.runtimes.base import Group, Storages, Writer
+from dtypesweep.runtimes.llama_cpp import naming
 from dtypesweep.runtimes.llama_cpp.architectures import gguf_architecture
 from dtypesweep.runtimes.llama_cpp.blocks import GGML_NAMES, ggml_bytes
 from dtypesweep.runtimes.llama_cpp.layout import GgufTensor, tensor_layout
@@ -31,6 +32,10 @@ from dtypesweep.runtimes.llama_cpp.model import (
 from dtypesweep.runtimes.llama_cpp.vocabulary import vocabulary_of
 from dtypesweep.spec.master import Master
 
+# The hub refuses files of over 50 GB. This leaves room for a header.
+_PART_BYTES = 49_500_000_000
+# A part's magic number, counts, `split.*` keys and padding.
+_PART_HEADER_BYTES = 160
 _VALUE_TYPES = {
     int: gguf.GGUFValueType.UINT32,
     float: gguf.GGUFValueType.FLOAT32,
@@ -49,21 +54,12 @@ def _tensor_bytes(tensor: GgufTensor, storage: Storage) -> int:
     return storage.nbytes(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
-def _file_type(storages: Storages, master: Master) -> gguf.LlamaFileType:
-    """Gives the label that llama.cpp shows, after the dtype that most weights have."""
-    weights: Counter[str] = Counter()
-    for name, storage in storages.items():
-        weights[GGML_NAMES[storage.dtype.name]] += master.tensors[name].size
-    most, labels = max(weights, key=weights.__getitem__), gguf.LlamaFileType.__members__
-    names = f"MOSTLY_{most}", f"MOSTLY_{most}_M", f"MOSTLY_{most}_MOE", f"ALL_{most}"
-    return next(labels[name] for name in names if name in labels)
-
-
 class GgufWriter(Writer):
-    def __init__(self, master: Master, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, master: Master, tokenizer: Tokenizer | None, card: ModelCard) -> None:
         """A preset has no tokenizer."""
         require_runnable(master)
         self.master = master = as_stored(master)
+        self._general = naming.general_keys(card, master)
         self._vocabulary = tokenizer and vocabulary_of(tokenizer, master.architecture.vocabulary)
         self._layout = tensor_layout(with_conv_bias(master.architecture))
         self._rope_factors = rope_factors(master.architecture)
@@ -81,8 +77,10 @@ class GgufWriter(Writer):
 
     def _begin(self, writer: gguf.GGUFWriter, storages: Storages) -> None:
         model = self.master.architecture
-        writer.add_name(Path(self.master.source).name.encode(errors="replace").decode())
-        writer.add_file_type(_file_type(storages, self.master))
+        writer.add_type(gguf.GGUFType.MODEL)
+        self._general.set_gguf_meta_model(writer)
+        if single_type := naming.single_type(storages, self.master):
+            writer.add_file_type(naming.file_type(single_type))
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for key, value in (sizes(model) | settings(model)).items():
             writer.add_key_value(f"{writer.arch}.{key}", value, _VALUE_TYPES[type(value)])
@@ -100,19 +98,28 @@ class GgufWriter(Writer):
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
 
-    def _writer(self, path: Path) -> closing[gguf.GGUFWriter]:
-        return closing(gguf.GGUFWriter(path, gguf_architecture(self.master.architecture).name))
+    def _writer(self, path: Path, part_bytes: int = 0) -> closing[gguf.GGUFWriter]:
+        name = gguf_architecture(self.master.architecture).name
+        return closing(gguf.GGUFWriter(path, name, split_max_size=part_bytes))
 
     @cached_property
     def fixed_bytes(self) -> int:
-        """The header's size does not depend on the matrices' dtypes."""
+        """Allows for a label, which a mix lacks, and for the most parts that there can be."""
         matrices = dict.fromkeys(self.master.matrices, MASTER)
         with tempfile.TemporaryDirectory() as folder:
             with self._writer(path := Path(folder, "header")) as writer:
                 self._begin(writer, matrices)
             header = path.stat().st_size
         unswept = (tensor for tensor in self._layout.values() if tensor.parts[0][0] not in matrices)
+        # Any two parts in a row hold more than one could.
+        splits = 2 * 4 * sum(tensor.size for tensor in self.master.tensors.values()) // _PART_BYTES
+        header += (splits + 1) * _PART_HEADER_BYTES * (splits > 1)
         return _padded(header) + sum(_padded(_tensor_bytes(tensor, MASTER)) for tensor in unswept)
+
+    def file_name(self, storages: Storages, bits_per_weight: str) -> str:
+        """A name's last part may hold no point."""
+        encoding = naming.single_type(storages, self.master) or f"{bits_per_weight}BPW"
+        return naming.file_name(self._general, encoding.replace(".", "_"))
 
     def run_command(self, path: Path) -> list[str]:
         if self._vocabulary is None:
@@ -128,12 +135,13 @@ class GgufWriter(Writer):
         values: Array = self.master.tensors[name].read().reshape(spec.shape)[rows]
         return -np.exp(values) if spec.role == "a_log" else values
 
-    def write(self, path: Path, storages: Storages, encode: Callable[[str], Encoded]) -> None:
+    def write(self, path: Path, storages: Storages, encode: Callable[[str], Encoded]) -> list[Path]:
         def content(name: str, rows: Array) -> Array:
             return ggml_bytes(encode(name))[rows] if name in storages else self._unswept(name, rows)
 
-        with self._writer(path) as writer:
+        with self._writer(path, _PART_BYTES) as writer:
             self._begin(writer, storages)
             for tensor in self._layout.values():
                 parts = [content(*part) for part in tensor.parts]
                 writer.write_tensor_data(np.concatenate(parts) if parts[1:] else parts[0])
+            return writer.format_shard_names(path)

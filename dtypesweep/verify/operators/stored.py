@@ -11,7 +11,7 @@ from dtypesweep.backends.operators import Matrix, Tensor
 from dtypesweep.backends.shapes import EmbedShape, EncodeShape, Shape
 from dtypesweep.backends.vendors import COMPILED
 from dtypesweep.errors import DtypesweepWarning
-from dtypesweep.formats.codec import ArraySource, Encoded, Encoder
+from dtypesweep.formats.codec import ArraySource, Encoded, Encoder, arrays_of, encoded_from
 from dtypesweep.formats.digest import hash_matrix
 from dtypesweep.formats.elements import NARROW_BITS, Element
 from dtypesweep.formats.packing import pack
@@ -71,19 +71,9 @@ def _weights(random: Generator, rows: int, columns: int) -> Array:
     return weights
 
 
-def _stored(encoded: Encoded) -> Arrays:
-    parts = {"packed": encoded.packed, "scales": encoded.scales, "offsets": encoded.offsets}
-    if encoded.tensor_scale is not None:
-        parts["tensor_scale"] = np.array(encoded.tensor_scale, np.float32)
-    return {"shape": np.array(encoded.shape)} | {k: v for k, v in parts.items() if v is not None}
-
-
 def encoded_of(case: Case, arrays: Arrays) -> Encoded:
-    shape = tuple(arrays["shape"].tolist())
-    tensor_scale = arrays["tensor_scale"].item() if "tensor_scale" in arrays else None
-    parts = arrays["packed"], arrays.get("scales"), arrays.get("offsets")
-    encoded = Encoded(case.storage, shape, *parts, tensor_scale)
-    if encoded.nbytes != case.storage.nbytes(*shape):
+    encoded = encoded_from(case.storage, arrays)
+    if encoded.nbytes != case.storage.nbytes(*encoded.shape):
         raise ValueError("the weights do not have the size that their shape implies")
     return encoded
 
@@ -123,7 +113,7 @@ def make_decode(case: Case, random: Generator) -> Arrays:
     else:
         codes = _edge_codes(element, random)
     if storage.scaling != BY_RANGE:
-        return _stored(_random_blocks(storage, random))
+        return arrays_of(_random_blocks(storage, random))
     # An odd width moves every code through every position in a word.
     shape = max(32, len(codes) // 257 + 1), 257
     scale_shape = storage.scale_shape(*shape)
@@ -136,7 +126,7 @@ def make_decode(case: Case, random: Generator) -> Arrays:
     if element.has_offset:
         offsets = (random.uniform(-1, 0, scale_shape) * 2.0**element.bits).astype(np.float32)
     stream = pack(np.resize(codes, shape), element.bits)
-    return _stored(Encoded(storage, shape, stream, scales, offsets))
+    return arrays_of(Encoded(storage, shape, stream, scales, offsets))
 
 
 def _gathered(memory: GuardedMemory, matrix: Matrix, ids: Array, expected: Array) -> Output:
@@ -194,7 +184,7 @@ def run_encode(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output
 
 def encoded_weights(case: Case, random: Generator) -> Arrays:
     source = ArraySource(_weights(random, *case.take("rows columns")))
-    return _stored(Encoder(source, case.storage).encode())
+    return arrays_of(Encoder(source, case.storage).encode())
 
 
 def make_embed(case: Case, random: Generator) -> Arrays:

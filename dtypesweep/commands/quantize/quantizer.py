@@ -1,0 +1,173 @@
+"""Chooses mixes, rounds them, writes a file, and measures what was written."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from dtypesweep.arrays import Array
+from dtypesweep.backends.base import Backend
+from dtypesweep.commands.quantize.candidates import bearing_inputs, formats_to_survey
+from dtypesweep.commands.quantize.goal import Limit
+from dtypesweep.commands.quantize.job import QuantizeJob
+from dtypesweep.commands.sweep.records import Row
+from dtypesweep.commands.sweep.rows import measured
+from dtypesweep.commands.sweep.subjects import file_subject
+from dtypesweep.errors import InputError
+from dtypesweep.files import require_room
+from dtypesweep.formats.codec import Encoded
+from dtypesweep.formats.registry import find_dtype
+from dtypesweep.inputs.text import with_prefix
+from dtypesweep.measure import metrics
+from dtypesweep.measure.input_survey import SurveyedInputs, survey_inputs
+from dtypesweep.measure.workload import Workload
+from dtypesweep.models.stored import Recipe, StoredModel, fallbacks_of
+from dtypesweep.rounding.calibrator import Calibrator
+from dtypesweep.rounding.damage import predict_damage, probe_windows
+from dtypesweep.rounding.mix import Mixes, search_smallest
+from dtypesweep.rounding.progress import OnProgress
+from dtypesweep.rounding.sampling import sample_text
+from dtypesweep.rounding.saved_work import SavedMatrices, SavedWork
+from dtypesweep.runtimes import FLOAT32
+from dtypesweep.spec.blocks import Attention
+
+_SCORED_SAMPLE_TOKENS = 4096
+# The file stores −exp(A_log), whose rounding moves its KL a little from that of the mix in memory.
+_KL_MARGIN = 0.999
+
+
+def _with_scored_text(
+    backend: Backend, workload: Workload, on_progress: OnProgress, saved: SavedWork
+) -> Workload:
+    if workload.has_text:
+        return workload
+    length, calibration = workload.shape[1], workload.calibration
+    shape = max(2, _SCORED_SAMPLE_TOKENS // length), length
+    tokens = sample_text(
+        backend, workload.master, calibration, "text to score", shape, on_progress, saved
+    )
+    settings = workload.settings.copy()
+    settings["text"], settings["windows"] = f"seed:{calibration.seed}", len(tokens)
+    return replace(workload, inputs=tokens, settings=settings, prefix=calibration.prefix)
+
+
+class Quantizer:
+    def __init__(
+        self,
+        backend: Backend,
+        job: QuantizeJob,
+        verify: str,
+        on_progress: OnProgress,
+        saved: SavedWork,
+    ) -> None:
+        self._backend, self.job, self._on_progress = backend, job, on_progress
+        self.workload = workload = _with_scored_text(backend, job.workload, on_progress, saved)
+        self._master = job.writer.master
+        # Calibration and probing see the master as the file holds it, with no overrides.
+        self._as_stored = replace(workload, recipe=Recipe(self._master))
+        self._calibrator = Calibrator(backend, self._as_stored, on_progress, saved)
+        self._saved, self._rounded = saved, SavedMatrices(saved)
+        self._runner = workload.evaluator(backend, verify)
+        self._runner.expect([])
+        self.master_scores = self._runner.run_master()
+        self._survey(with_prefix(workload.inputs, workload.prefix))
+        # The mix may rest only on these, and never on the text that it is scored on.
+        windows = probe_windows(self._calibrator.inputs) if self.job.has_choices else None
+        self._calibration_inputs = {} if windows is None else self._survey(windows)
+
+    def _survey(self, tokens: Array) -> dict[str, SurveyedInputs]:
+        """Also drops each candidate that cannot bear its matrix's inputs."""
+        job, master, runtime = self.job, self._master, self.job.runtime
+        formats = formats_to_survey(runtime, job.candidates)
+        if not (formats or master.architecture.blocks(Attention)):
+            return {}
+        self._on_progress("Surveying activations", 0, 1)
+        survey = survey_inputs(self._backend, StoredModel.unrounded(master), tokens, formats)
+        for layer, largest in survey.cached.items():
+            if largest > runtime.largest_cached:
+                raise InputError(
+                    f"{master.source}: the keys or values of layer {layer}, of up to "
+                    f"{largest:.3g}, overflow {runtime.name}'s cache, in any dtype"
+                )
+        self.job = replace(job, candidates=bearing_inputs(runtime, job.candidates, survey.inputs))
+        return survey.inputs
+
+    def _model(self, options: list[int]) -> StoredModel:
+        job, master = self.job, self._master
+        chosen = zip(job.candidates.items(), options, strict=True)
+        by_name = {name: storages[k] for (group, storages), k in chosen for name in group}
+        in_order = {name: by_name[name] for name in master.matrices}
+        is_rounded = job.activations != FLOAT32
+        formats = job.runtime.input_formats(master, in_order) if is_rounded else None
+        return StoredModel(master, in_order, activations=formats)
+
+    def _damages(self) -> list[Array]:
+        """Gives each group's damage in each of its candidates."""
+        job = self.job
+        candidates = {k: storages for group, storages in job.candidates.items() for k in group}
+        surveyed = {} if job.activations == FLOAT32 else self._calibration_inputs
+        formats = {name: [*map(job.runtime.input_format, candidates[name])] for name in surveyed}
+        errors = {name: inputs.error_table(formats[name]) for name, inputs in surveyed.items()}
+        damage = predict_damage(
+            self._backend, self._as_stored, self._calibrator, candidates, errors, self._on_progress
+        )
+        return [np.sum([damage[name] for name in group], 0) for group in job.candidates]
+
+    def _kl(self, options: list[int]) -> float:
+        model = self._model(options)
+        step = (
+            "KL",
+            self.job.activations,
+            [storage.dtype.name for storage in model.storages.values()],
+        )
+        if (known := self._saved.recall(step)) is not None:
+            return float(known)
+        (model,) = self._calibrator.round_all([model], self._rounded)
+        self._on_progress("Measuring a mix", 0, 1)
+        kl = metrics.language_metrics(self._runner.run(model).scores, None).kl
+        kl = np.inf if kl is None or np.isnan(kl) else kl
+        self._saved.keep(step, np.array(kl))
+        return kl
+
+    def _best(self, damages: list[Array], limit: Limit) -> list[int]:
+        sizes = self.job.sizes
+        allowed = sizes.allowed(limit)
+        room = None if allowed is None else int(allowed) - self.job.writer.fixed_bytes
+        mixes = Mixes([*map(np.array, sizes.by_group())], damages, room)
+        if limit.kl is None:
+            return mixes.options(mixes.largest)
+        return search_smallest(mixes, _KL_MARGIN * limit.kl, self._kl)
+
+    def choose(self) -> list[StoredModel]:
+        """Gives a rounded model for each of the goal's limits."""
+        job = self.job
+        chosen = [[0] * len(job.candidates)] * len(job.goal.limits)
+        if job.has_choices:
+            damages = self._damages()
+            chosen = [self._best(damages, limit) for limit in job.goal.limits]
+        return self._calibrator.round_all([*map(self._model, chosen)], self._rounded)
+
+    def write(self, model: StoredModel, path: Path) -> list[Path]:
+        written: set[str] = set()
+
+        def encode(name: str) -> Encoded:
+            written.add(name)
+            self._on_progress("Writing", len(written), len(model.storages))
+            stored = model.matrix(name)
+            return stored.rounded or self._backend.encode(stored.master, stored.storage)
+
+        require_room(path.parent, self.job.writer.size(model.storages))
+        return self.job.writer.write(path, model.storages, encode)
+
+    def measure(self, model: StoredModel, path: Path) -> Row:
+        """The file is decoded anew, so the row owes nothing to what was in memory."""
+        self._on_progress("Reading the file back", 0, 1)
+        job, workload, dtype = self.job, self.workload, self.job.goal.dtype
+        file = job.runtime.read_back(path, workload.master)
+        subject = file_subject(find_dtype(dtype).name if dtype else "mix", file, job.activations)
+        row = measured(subject.row, workload, self._runner.run(subject.model), self.master_scores)
+        asked = workload.recipe.asked(dtype or "float32")
+        chosen = (
+            model.storages if dtype else {k: model.storages[k] for k in workload.recipe.overridden}
+        )
+        return replace(row, file=None, fallbacks=fallbacks_of(asked, chosen))
