@@ -10,14 +10,13 @@ constexpr int SEGMENT = RUN < 16 ? RUN : GROUP ? GROUP : 16;
 constexpr int PREFETCHED_VECTORS = 64;
 
 typedef RunOf<Bits> Run;
+typedef Minifloat<2, 1, 1, FINITE> Fp4;
 
-// The level less `zero`. A 4-bit float is quicker to look up, on a machine with an instruction for
-// that.
+// The level less `zero`. A 4-bit float is quicker to look up, where an instruction does that.
 DEVICE Floats level_of(const Run& run, int index, Floats zero) {
-  if constexpr (LOOKS_UP_QUICKLY && __is_base_of(Minifloat<2, 1, 1, FINITE>, Format)) {
+  if constexpr (LOOKS_UP_QUICKLY && __is_base_of(Fp4, Format)) {
     float table[16];
-    UNROLL for (u32 code = 0; code < 16; ++code) table[code] =
-        Minifloat<2, 1, 1, FINITE>::level(&code, 0);
+    UNROLL for (u32 code = 0; code < 16; ++code) table[code] = Fp4::level(&code, 0);
     return look_up(table, run.words[index / 8] >> index % 8 * 4);
   }
   return run.centred(index, zero);
@@ -70,11 +69,10 @@ EXPORTED void decode(const Tiles& shared, i64 tile, i64 first, i64 end,
   }
 }
 
-// Narrow levels are scaled after their sums. Wide ones could overflow there, and wait for memory
-// anyway.
+// Narrow levels are scaled after their sums. Wide ones could overflow, and wait for memory anyway.
 constexpr bool SCALES_SUMS = BITS <= 8;
 // Enough sums at once to hide a multiply-add's latency.
-constexpr int CHAINS = VECTOR_REGISTERS / 8 > 1 ? 4 : 2;
+constexpr int CHAINS = VECTOR_REGISTERS > 8 ? 4 : 2;
 
 struct LinearByRows {
   Tiles matrix;

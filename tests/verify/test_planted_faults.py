@@ -89,7 +89,9 @@ def test_a_long_scan_that_hardly_decays(backend, monkeypatch, tmp_path, factor, 
     edit_tensors(folder, one_slow_layer)
     (folder / "config.json").write_text('{"model_type": "mamba"}')
     if factor != 1:
-        backend, scan = "cpu", CompiledBackend.scan
+        if backend != "cpu":
+            pytest.skip("the fault is planted in the CPU's scan")
+        scan = CompiledBackend.scan
         monkeypatch.setattr(
             CompiledBackend, "scan", lambda s, x, out: scan(s, replace(x, c=x.c * factor), out)
         )

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,12 +31,12 @@ from dtypesweep.formats.digest import MatrixHash, hash_matrix, hash_tensor_scale
 from dtypesweep.formats.state import level_limits, value_limit
 from dtypesweep.formats.storage import MASTER, Storage
 
-# As in kernels/cpu: a panel's sizes, and the keys that attention takes at once.
-_PANEL_LANES, _PANEL_VECTORS, _PANEL_DEPTH, _KEYS_AT_ONCE = 64, 4, 128, 96
+# As in kernels/cpu: a panel's sizes, the tokens that it takes at once, and attention's keys.
+_PANEL_LANES, _PANEL_VECTORS, _PANEL_DEPTH, _HELD_ROWS, _KEYS_AT_ONCE = 64, 4, 128, 6, 96
 # Up to this many tokens, decoding each weight again is quicker than storing it in a panel.
 _TOKENS_BY_ROWS = 2
-# A panel serves this many tokens, whose inputs stay in the second cache.
-_PANEL_TOKENS = 264
+# A panel serves enough tokens to repay its decoding, and few enough to stay in the second cache.
+_LEAST_PANEL_TOKENS, _PANEL_TOKENS = 24, 264
 # Up to this many queries of a KV head, a panel would be mostly empty.
 _QUERIES_BY_ROWS = 16
 _CONV_CHANNELS = 256
@@ -87,14 +87,9 @@ class CompiledBackend(HostBackend[Tiles]):
         # Untouched pages would all be one page of zeros.
         memory = aligned((size,), np.uint8)
         memory.fill(1)
-        tasks = _STREAM_TASKS
-        operands, cost = (
-            (Pointer(memory), size // tasks // VECTOR_BYTES),
-            size // tasks * _PASS_COST,
-        )
-        return functools.partial(
-            self._launch, variants.STREAM, "stream", *operands, tasks=tasks, cost=cost, scratch=1
-        )
+        share = size // _STREAM_TASKS
+        operands = variants.STREAM, "stream", Pointer(memory), share // VECTOR_BYTES
+        return lambda: self._launch(*operands, tasks=_STREAM_TASKS, cost=share, scratch=1)
 
     def empty(self, rows: int, columns: int) -> Array:
         self.launcher.note_tensor(4 * rows * columns)
@@ -164,32 +159,28 @@ class CompiledBackend(HostBackend[Tiles]):
         residual: Array | None = None,
         relu: bool = False,
     ) -> None:
-        tokens, columns = x.shape
-        operands = matrix, x, out, bias, residual, relu, tokens
-        if tokens <= _TOKENS_BY_ROWS:
-            variant, scratch = (
-                variants.decoder(matrix.storage),
-                2 * tokens * vectors(padded(columns)),
-            )
-            tasks, cost = len(matrix.codes), LANES * columns * _PASS_COST // 2
-            self._launch(
-                variant, "linear_by_rows", *operands, tasks=tasks, cost=cost, scratch=scratch
-            )
-            return
-        blocks = -(-matrix.rows // _PANEL_LANES)
+        launch = self._linear_by_rows if len(x) <= _TOKENS_BY_ROWS else self._linear_by_panels
+        launch(matrix, len(x), (matrix, x, out, bias, residual, relu, len(x)))
+
+    def _linear_by_rows(self, matrix: Tiles, tokens: int, operands: Sequence[Operand]) -> None:
+        variant, tasks = variants.decoder(matrix.storage), len(matrix.codes)
+        cost = LANES * matrix.columns * _PASS_COST // 2
+        scratch = 2 * tokens * vectors(padded(matrix.columns))
+        self._launch(variant, "linear_by_rows", *operands, tasks=tasks, cost=cost, scratch=scratch)
+
+    def _linear_by_panels(self, matrix: Tiles, tokens: int, operands: Sequence[Operand]) -> None:
+        blocks = math.ceil(matrix.rows / _PANEL_LANES)
         # A matrix of few rows is shared among the threads by its tokens.
-        spans = max(
-            -(-tokens // _PANEL_TOKENS), min(2 * self.launcher.threads // blocks, tokens // 24)
-        )
-        span = -(-tokens // (6 * spans)) * 6
+        shares = min(2 * self.launcher.threads // blocks, tokens // _LEAST_PANEL_TOKENS)
+        spans = max(math.ceil(tokens / _PANEL_TOKENS), shares)
+        span = math.ceil(tokens / spans / _HELD_ROWS) * _HELD_ROWS
+        operands = self._decode(matrix), *operands, span
         self._launch(
             variants.LINEAR,
             "linear_by_panels",
-            self._decode(matrix),
             *operands,
-            span,
-            tasks=blocks * -(-tokens // span),
-            cost=_PANEL_LANES * columns * (span + _PASS_COST),
+            tasks=blocks * math.ceil(tokens / span),
+            cost=_PANEL_LANES * matrix.columns * (span + _PASS_COST),
             scratch=(_PANEL_DEPTH + span) * _PANEL_VECTORS,
         )
 
@@ -219,12 +210,8 @@ class CompiledBackend(HostBackend[Tiles]):
         )
 
     def round_activations(self, x: Array, rounding: ActivationFormat, out: Array) -> None:
-        how = (
-            rounding == BFLOAT16,
-            rounding.block or 0,
-            rounding.float16_scale,
-            rounding.float16_sum,
-        )
+        halves = rounding.float16_scale, rounding.float16_sum
+        how = rounding == BFLOAT16, rounding.block or 0, *halves
         self._rowwise("round_activations", out, x, out, out.shape[1], *how)
 
     def activate(self, up: Array, gate: Array | None, gate_factor: float, out: Array) -> None:
@@ -238,34 +225,18 @@ class CompiledBackend(HostBackend[Tiles]):
     ) -> None:
         pairs, turns = rotary.rotated // 2, Pointer(_turns(rotary))
         sizes = out.shape[1], rotary.head_width, pairs, rotary.pairing // 2, rotary.start
-        self._rowwise(
-            "rotary",
-            out,
-            x,
-            out,
-            past,
-            turns,
-            *sizes,
-            len(x) // sequences,
-            scratch=2 * vectors(pairs),
-        )
+        operands = x, out, past, turns, *sizes, len(x) // sequences
+        self._rowwise("rotary", out, *operands, scratch=2 * vectors(pairs))
 
     def conv(
         self, x: Array, weight: Array, bias: Array | None, state: Array, out: Array, sequences: int
     ) -> None:
         (channels, taps), length = weight.shape, len(x) // sequences
+        operands = x, weight, bias, state, out, length, channels, taps, _CONV_CHANNELS
         self._launch(
             variants.CONV,
             "conv",
-            x,
-            weight,
-            bias,
-            state,
-            out,
-            length,
-            channels,
-            taps,
-            _CONV_CHANNELS,
+            *operands,
             tasks=sequences * -(-channels // _CONV_CHANNELS),
             cost=min(channels, _CONV_CHANNELS) * (2 * length + 16) * _PASS_COST,
             scratch=taps * vectors(_CONV_CHANNELS),
@@ -276,17 +247,12 @@ class CompiledBackend(HostBackend[Tiles]):
         group_channels = size.channels // size.groups
         tensors = scan.u, scan.delta, scan.a_log, scan.b, scan.c, scan.state, scan.skip
         sizes = size.length, size.groups, group_channels, size.channels // size.heads, size.states
+        limits = map(float, scan.delta_limit)
+        operands = *tensors, scan.delta_bias, scan.gate, out, *sizes, decays, *limits, *rounding
         self._launch(
             variant,
             "scan",
-            *tensors,
-            scan.delta_bias,
-            scan.gate,
-            out,
-            *sizes,
-            decays,
-            *map(float, scan.delta_limit),
-            *rounding,
+            *operands,
             tasks=size.sequences * size.groups * vectors(group_channels),
             cost=LANES * (size.length + 2) * (4 * size.states + (decays + 4) * _PASS_COST),
             scratch=size.states + decays,

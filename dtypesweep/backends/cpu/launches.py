@@ -33,7 +33,6 @@ _NAP_SECONDS = 5e-5
 # to notice Python.
 _RECORDED_BYTES = 1 << 26
 
-
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 
 
@@ -61,13 +60,13 @@ class _Scratch(threading.local):
         return self._held[1]
 
 
+_SCRATCH = _Scratch()
+
+
 @functools.cache
 def _helpers(process_id: int, threads: int) -> ThreadPoolExecutor:
     """Each process has its own, since a forked child inherits no threads."""
     return ThreadPoolExecutor(threads)
-
-
-_SCRATCH = _Scratch()
 
 
 class Launch:
