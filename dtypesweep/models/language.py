@@ -126,7 +126,10 @@ class LanguageModel:
         if architecture.logit_factor != 1:
             ops.scale_add(x, architecture.logit_factor, None, x)
 
-    def _run_layer(self, index: int, chunk: Chunk, x: Tensor, state: LayerState | None) -> None:
+    def run_layer(
+        self, index: int, chunk: Chunk, x: Tensor, state: LayerState | None = None
+    ) -> None:
+        """Changes `x` in place. Needs the layer to be mounted."""
         with self.backend.scope(), self.watcher.layer(index, chunk, x) as ops:
             layer, window = self.architecture.layers[index], x.shape[0] // chunk.sequences
             state = state or LayerState.empty(ops, layer, chunk.sequences, window)
@@ -147,7 +150,7 @@ class LanguageModel:
         for index in range(architecture.depth):
             with self.weights.holding_layer(index):
                 for chunk, rows in chunks:
-                    self._run_layer(index, chunk, rows, states[index] if states else None)
+                    self.run_layer(index, chunk, rows, states[index] if states else None)
         with self.weights.holding([architecture.final_norm]):
             for chunk, rows in chunks:
                 self.finish(outside(chunk), rows)

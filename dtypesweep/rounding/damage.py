@@ -8,7 +8,6 @@ Rounding a matrix's inputs makes errors in its outputs too, which the same probe
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -17,69 +16,16 @@ from dtypesweep.arrays import Array
 from dtypesweep.backends.base import Backend, Encode
 from dtypesweep.formats.codec import ArraySource, Encoder, decode
 from dtypesweep.formats.storage import Storage
-from dtypesweep.measure import metrics
 from dtypesweep.measure.input_survey import InputErrors
-from dtypesweep.measure.workload import Workload
-from dtypesweep.models.stored import StoredModel
 from dtypesweep.parallel import thread_map
 from dtypesweep.rounding.calibrator import Calibrator, Task
 from dtypesweep.rounding.gptq import Curvature
+from dtypesweep.rounding.probes import PROBE, probe, probe_groups, probe_windows
 from dtypesweep.rounding.progress import OnProgress
-from dtypesweep.rounding.saved_work import NoSavedWork
 from dtypesweep.spec.master import Master, MasterTensor
-from dtypesweep.spec.tensors import kind_of, layer_of
 
-# Any device can encode this, at any width.
-_PROBE = Storage.of("int4", "group:32")
-_PROBE_WINDOWS = 16
-_MIDDLE_BANDS = 6
 _SAMPLED_WEIGHTS = 1 << 16
 _LEAST_SAMPLED_ROWS = 16
-
-
-def _band(layer: int | None, layers: int) -> int | None:
-    """The first and last layer are unlike the rest, so each is probed alone."""
-    if layer is None or layer in (0, layers - 1):
-        return layer
-    return 1 + (layer - 1) * min(_MIDDLE_BANDS, layers - 2) // (layers - 2)
-
-
-def _probe_groups(master: Master, names: Sequence[str]) -> list[list[str]]:
-    groups: dict[tuple[str, int | None], list[str]] = {}
-    for name in names:
-        key = kind_of(name), _band(layer_of(name), master.architecture.depth)
-        groups.setdefault(key, []).append(name)
-    return list(groups.values())
-
-
-def probe_windows(calibration: Array) -> Array:
-    return calibration[:: max(1, len(calibration) // _PROBE_WINDOWS)][:_PROBE_WINDOWS]
-
-
-def _probe(
-    backend: Backend,
-    workload: Workload,
-    tokens: Array,
-    groups: list[list[str]],
-    on_progress: OnProgress,
-    saved: NoSavedWork,
-) -> list[float]:
-    master = workload.master
-    textless = replace(workload, has_text=False, prefix=(), tokenizer=None)
-    on_tokens = replace(textless, inputs=tokens, batch=None)
-    runner = on_tokens.evaluator(backend, "off")
-    unrounded = StoredModel.unrounded(master).storages
-    kls = [saved.recall(("probe", names)) for names in groups]
-    left = [index for index, kl in enumerate(kls) if kl is None]
-    models = [StoredModel(master, unrounded | dict.fromkeys(groups[i], _PROBE)) for i in left]
-    if models:
-        runner.expect(models)
-        runner.run_master()
-    for done, (index, model) in enumerate(zip(left, models, strict=True), 1):
-        kls[index] = kl = np.array(metrics.window_mean(runner.run(model).scores["kl"])[0] or 0.0)
-        saved.keep(("probe", groups[index]), kl)
-        on_progress("Probing", done, len(models))
-    return [max(float(kl), 0.0) for kl in np.array(kls)]
 
 
 def sample_rows(tensor: MasterTensor) -> ArraySource:
@@ -116,7 +62,7 @@ def _errors_from_inputs(tensor: MasterTensor, inputs: InputErrors) -> Array:
     """
     source = sample_rows(tensor)
     weights = source.read(slice(None))
-    rounded = Encoder(source, _PROBE).rounded(slice(0, source.shape[0]))
+    rounded = Encoder(source, PROBE).rounded(slice(0, source.shape[0]))
     squares, gaps = (np.square(x, dtype=np.float64).sum(0) for x in (weights, rounded - weights))
     errors: Array = np.append(gaps @ inputs.squares, inputs.errors @ squares)
     errors = errors / (squares @ inputs.squares or 1)
@@ -133,7 +79,7 @@ def _damage(errors: Mapping[str, Array], names: list[str], kl: float) -> dict[st
 
 def predict_damage(
     backend: Backend,
-    workload: Workload,
+    master: Master,
     calibrator: Calibrator,
     candidates: Mapping[str, Sequence[Storage]],
     input_errors: Mapping[str, InputErrors],
@@ -143,11 +89,11 @@ def predict_damage(
 
     `input_errors` has a row for each candidate, for those matrices whose inputs are rounded.
     """
-    master, saved = workload.master, calibrator.saved
+    saved = calibrator.saved
 
     def prepare(name: str) -> Task[Array]:
         sample = sample_rows(master.tensors[name])
-        return partial(_output_errors, backend.encode, sample, [_PROBE, *candidates[name]])
+        return partial(_output_errors, backend.encode, sample, [PROBE, *candidates[name]])
 
     steps = {name: ("errors", name, candidates[name]) for name in master.matrices}
     recalled = ((name, saved.recall(step)) for name, step in steps.items())
@@ -158,11 +104,8 @@ def predict_damage(
         saved.keep(steps[name], errors)
         from_weights[name] = errors
     from_inputs = {k: _errors_from_inputs(master.tensors[k], v) for k, v in input_errors.items()}
-    groups = _probe_groups(master, master.matrices)
-    with backend.scope():
-        kls = _probe(
-            backend, workload, probe_windows(calibrator.inputs), groups, on_progress, saved
-        )
+    groups = probe_groups(master, master.matrices)
+    kls = probe(backend, master, probe_windows(calibrator.inputs), groups, on_progress, saved)
     damage: dict[str, Array] = {}
     for names, kl in zip(groups, kls, strict=True):
         damage |= _damage(from_weights, names, kl)

@@ -21,9 +21,9 @@ import os, signal, sys
 from dtypesweep import quantize
 from dtypesweep.commands.quantize import quantizer
 from dtypesweep.inputs import calibration
-from dtypesweep.rounding import damage
+from dtypesweep.rounding import probes
 calibration._LEAST_TOKENS, calibration._TOKENS_PER_INPUT = 2048, 0
-damage._PROBE_WINDOWS, quantizer._SCORED_SAMPLE_TOKENS = 2, 256
+probes._PROBE_WINDOWS, quantizer._SCORED_SAMPLE_TOKENS = 2, 256
 
 def die(stage, done, total):
     print(stage, flush=True)

@@ -3,8 +3,8 @@ import itertools
 import numpy as np
 import pytest
 
-from dtypesweep.rounding.damage import _probe_groups
 from dtypesweep.rounding.mix import Mixes, search_smallest
+from dtypesweep.rounding.probes import probe_groups
 from dtypesweep.spec.drawn import seeded_master
 from dtypesweep.spec.types import mamba
 
@@ -60,6 +60,6 @@ def test_a_limit_that_nothing_meets_gives_the_best_mix():
 
 def test_ten_times_the_layers_take_no_more_probes():
     masters = [seeded_master("m", mamba.preset(8, n, 9), 0) for n in (8, 80)]
-    shallow, deep = (_probe_groups(master, master.matrices) for master in masters)
+    shallow, deep = (probe_groups(master, master.matrices) for master in masters)
     assert len(shallow) == len(deep) == 33
     assert sorted(name for group in deep for name in group) == sorted(masters[1].matrices)

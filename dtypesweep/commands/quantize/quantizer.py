@@ -23,8 +23,9 @@ from dtypesweep.measure.input_survey import SurveyedInputs, survey_inputs
 from dtypesweep.measure.workload import Workload
 from dtypesweep.models.stored import Recipe, StoredModel, fallbacks_of
 from dtypesweep.rounding.calibrator import Calibrator
-from dtypesweep.rounding.damage import predict_damage, probe_windows
+from dtypesweep.rounding.damage import predict_damage
 from dtypesweep.rounding.mix import Mixes, search_smallest
+from dtypesweep.rounding.probes import probe_windows
 from dtypesweep.rounding.progress import OnProgress
 from dtypesweep.rounding.sampling import sample_text
 from dtypesweep.rounding.saved_work import SavedMatrices, SavedWork
@@ -64,8 +65,8 @@ class Quantizer:
         self.workload = workload = _with_scored_text(backend, job.workload, on_progress, saved)
         self._master = job.writer.master
         # Calibration and probing see the master as the file holds it, with no overrides.
-        self._as_stored = replace(workload, recipe=Recipe(self._master))
-        self._calibrator = Calibrator(backend, self._as_stored, on_progress, saved)
+        as_stored = replace(workload, recipe=Recipe(self._master))
+        self._calibrator = Calibrator(backend, as_stored, on_progress, saved)
         self._saved, self._rounded = saved, SavedMatrices(saved)
         self._runner = workload.evaluator(backend, verify)
         self._runner.expect([])
@@ -109,7 +110,7 @@ class Quantizer:
         formats = {name: [*map(job.runtime.input_format, candidates[name])] for name in surveyed}
         errors = {name: inputs.error_table(formats[name]) for name, inputs in surveyed.items()}
         damage = predict_damage(
-            self._backend, self._as_stored, self._calibrator, candidates, errors, self._on_progress
+            self._backend, self._master, self._calibrator, candidates, errors, self._on_progress
         )
         return [np.sum([damage[name] for name in group], 0) for group in job.candidates]
 

@@ -1,0 +1,152 @@
+"""Measures the KL that comes of rounding some matrices coarsely, and leaving the rest as they are.
+
+Up to its first rounded layer a probe is the master, so it starts there from the master's stream.
+Probes go through the layers together, so that each layer is mounted once for most of them, and the
+master's logits are worked out once.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+import numpy as np
+
+from dtypesweep.arrays import Array
+from dtypesweep.backends.base import Backend
+from dtypesweep.backends.operators import Tensor
+from dtypesweep.formats.storage import Storage
+from dtypesweep.measure import metrics
+from dtypesweep.models.language import PASS_ELEMENTS, Chunk, LanguageModel, Pass, Schedule
+from dtypesweep.models.mounted import MountedWeights
+from dtypesweep.models.stored import StoredModel
+from dtypesweep.parallel import spans
+from dtypesweep.rounding.progress import OnProgress
+from dtypesweep.rounding.saved_work import NoSavedWork
+from dtypesweep.spec.master import Master
+from dtypesweep.spec.tensors import kind_of, layer_of
+
+# Any device can encode this, at any width.
+PROBE = Storage.of("int4", "group:32")
+_PROBE_WINDOWS = 16
+_MIDDLE_BANDS = 6
+
+
+def _band(layer: int | None, layers: int) -> int | None:
+    """The first and last layer are unlike the rest, so each is probed alone."""
+    if layer is None or layer in (0, layers - 1):
+        return layer
+    return 1 + (layer - 1) * min(_MIDDLE_BANDS, layers - 2) // (layers - 2)
+
+
+def probe_groups(master: Master, names: Sequence[str]) -> list[list[str]]:
+    groups: dict[tuple[str, int | None], list[str]] = {}
+    for name in names:
+        key = kind_of(name), _band(layer_of(name), master.architecture.depth)
+        groups.setdefault(key, []).append(name)
+    return list(groups.values())
+
+
+def probe_windows(calibration: Array) -> Array:
+    return calibration[:: max(1, len(calibration) // _PROBE_WINDOWS)][:_PROBE_WINDOWS]
+
+
+class _Run:
+    """The master with some matrices rounded, and its stream of hidden states."""
+
+    def __init__(
+        self, backend: Backend, master: Master, rounded: Sequence[str], tokens: int
+    ) -> None:
+        storages = StoredModel.unrounded(master).storages | dict.fromkeys(rounded, PROBE)
+        self.network = LanguageModel(MountedWeights(backend, StoredModel(master, storages)))
+        self.rounded, self.layers = set(rounded), {layer_of(name) for name in rounded}
+        self.x = backend.empty(tokens, master.architecture.width)
+
+
+def _through_layers(
+    master: _Run, probes: list[_Run], ids: Tensor, chunks: list[Chunk], on_layer: Callable[[], None]
+) -> None:
+    backend, architecture = master.network.backend, master.network.architecture
+    started = [master, *(run for run in probes if architecture.embedding in run.rounded)]
+    for run in started:
+        with run.network.weights.holding([architecture.embedding]):
+            run.network.embed(backend, ids, run.x)
+
+    def start(runs: list[_Run]) -> None:
+        for run in runs:
+            if run not in started:
+                backend.copy(master.x, run.x)
+                started.append(run)
+
+    def advance(network: LanguageModel, index: int, runs: list[_Run]) -> None:
+        with network.weights.holding_layer(index):
+            for run, chunk in itertools.product(runs, chunks):
+                network.run_layer(index, chunk, run.x[chunk.start : chunk.stop, :])
+
+    for index in range(architecture.depth):
+        start(differing := [run for run in probes if index in run.layers])
+        advance(master.network, index, [run for run in started if run not in differing])
+        for run in differing:
+            advance(run.network, index, [run])
+        on_layer()
+    start(probes)
+    with master.network.weights.holding([architecture.final_norm]):
+        for run in started:
+            master.network.finish(backend, run.x)
+
+
+def _kls(
+    backend: Backend,
+    model: Master,
+    tokens: Array,
+    groups: list[list[str]],
+    on_layer: Callable[[], None],
+) -> list[float]:
+    architecture, windows, length = model.architecture, *tokens.shape
+    chunks = Schedule.of(backend, architecture, windows, length, None).chunks
+    master, *probes = (_Run(backend, model, names, tokens.size) for names in ([], *groups))
+    for run in master, *probes:
+        backend.expect(run.network.weights.model.shapes(chunks[0].stop))
+    ids = backend.upload(tokens.reshape(-1, 1))
+    _through_layers(master, probes, ids, chunks, on_layer)
+
+    heads = [run.network if model.head in run.rounded else master.network for run in probes]
+    kls = np.empty((len(probes), tokens.size))
+    with ExitStack() as mounted:
+        for network in master.network, *heads:
+            mounted.enter_context(network.holding_head())
+        for _, rows in master.network.logit_blocks(Pass(tuple(chunks))):
+            with backend.scope():
+                logits, master_logits = (
+                    backend.empty(rows.stop - rows.start, architecture.vocabulary) for _ in range(2)
+                )
+                master.network.logits(backend, master.x[rows, :], master_logits)
+                for run, head, kl in zip(probes, heads, kls, strict=True):
+                    head.logits(backend, run.x[rows, :], logits)
+                    kl[rows] = backend.score(logits, master_logits, ids[rows, :])["kl"]
+    return [metrics.window_mean(kl.reshape(tokens.shape))[0] or 0.0 for kl in kls]
+
+
+def probe(
+    backend: Backend,
+    master: Master,
+    tokens: Array,
+    groups: list[list[str]],
+    on_progress: OnProgress,
+    saved: NoSavedWork,
+) -> list[float]:
+    """Gives the KL on these windows with each group of matrices rounded."""
+    at_once = max(1, PASS_ELEMENTS // (tokens.size * master.architecture.width))
+    batches = [groups[span] for span in spans(len(groups), at_once)]
+    kls = [saved.recall(("probes", batch)) for batch in batches]
+    left = [index for index, found in enumerate(kls) if found is None]
+    done, total = itertools.count(1), len(left) * (master.architecture.depth + 1)
+
+    def advance() -> None:
+        on_progress("Probing", next(done), total)
+
+    for index in left:
+        with backend.scope():
+            kls[index] = found = np.array(_kls(backend, master, tokens, batches[index], advance))
+        saved.keep(("probes", batches[index]), found)
+        advance()
+    return [max(float(kl), 0.0) for found in kls if found is not None for kl in found]

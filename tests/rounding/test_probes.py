@@ -1,0 +1,34 @@
+"""Probes that share their work measure what whole runs of their own would."""
+
+import pytest
+
+from dtypesweep.backends.select import open_named
+from dtypesweep.measure import metrics
+from dtypesweep.models.stored import StoredModel
+from dtypesweep.rounding import probes
+from dtypesweep.rounding.progress import no_progress
+from dtypesweep.rounding.saved_work import NoSavedWork
+from tests.helpers import MAMBA, workload_of
+from tests.hybrids import save_hybrid
+
+
+@pytest.mark.parametrize("name", ["mamba", "granite-experts", "jamba"])
+def test_each_probe_gives_the_kl_of_its_own_model(backend, monkeypatch, tmp_path, name):
+    workload = workload_of(
+        MAMBA if name == "mamba" else save_hybrid(name, tmp_path), batch=3, seq_len=9
+    )
+    master, tokens = workload.master, workload.inputs
+    groups = probes.probe_groups(master, master.matrices)
+    monkeypatch.setattr(probes, "PASS_ELEMENTS", 5 * tokens.size * master.architecture.width)
+    with open_named(backend) as opened:
+        found = probes.probe(opened, master, tokens, groups, no_progress, NoSavedWork())
+        runner, unrounded = (
+            workload.evaluator(opened, "off"),
+            StoredModel.unrounded(master).storages,
+        )
+        runner.run_master()
+        for names, kl in zip(groups, found, strict=True):
+            model = StoredModel(master, unrounded | dict.fromkeys(names, probes.PROBE))
+            expected = metrics.window_mean(runner.run(model).scores["kl"])[0]
+            assert kl == pytest.approx(expected, rel=1e-9, abs=1e-14), names[0]
+    assert len(groups) > 5 and max(found) > 1e-6
