@@ -97,6 +97,7 @@ class Calibrator:
         """Runs the task that `prepare` gives for each matrix, perhaps in another process."""
         if not names:
             return
+        self._on_progress(stage, 0, len(names))
         # The embedding and the head are too large to leave to one core.
         tasks = (
             (name, partial(_with_curvature, prepare(name), hessian), layer_of(name) is not None)
