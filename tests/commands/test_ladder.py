@@ -136,8 +136,9 @@ def test_bad_ladders(cli, model, tmp_path, save, budget, words):
     cli("quantize", "--model", model, "--save", tmp_path / save, *budget).assert_refused(words)
 
 
-def test_the_file_has_the_cards_facts_and_a_label(model, tmp_path):
+def test_the_file_has_the_cards_facts_and_a_label(model, tmp_path, caplog):
     quantize(model, tmp_path / "m.gguf", dtype="q4_0", fit="absmax", **SCORED)
+    assert caplog.messages == []
     keys = {k.removeprefix("general."): v for k, v in keys_of(tmp_path / "m.gguf").items()}
     assert (keys["license"], keys["languages"], keys["tags"]) == ("other", ["en", "no"], ["ssm"])
     assert (keys["author"], keys["base_model.0.organization"]) == ("A,B", "State Spaces")

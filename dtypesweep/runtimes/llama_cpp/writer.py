@@ -139,7 +139,9 @@ class GgufWriter(Writer):
         def content(name: str, rows: Array) -> Array:
             return ggml_bytes(encode(name))[rows] if name in storages else self._unswept(name, rows)
 
-        with self._writer(path, _PART_BYTES) as writer:
+        # The package logs a warning if it is given a limit that the file is within.
+        part_bytes = _PART_BYTES if self.size(storages) > _PART_BYTES else 0
+        with self._writer(path, part_bytes) as writer:
             self._begin(writer, storages)
             for tensor in self._layout.values():
                 parts = [content(*part) for part in tensor.parts]
