@@ -46,16 +46,11 @@ def _paths(job: QuantizeJob, models: list[StoredModel]) -> list[Path]:
     paths = []
     for place, model in enumerate(models, 1):
         labels = [f"{model.bits_per_weight:.{digits}f}" for digits in (2, 3, 4)]
-        names = (
-            job.writer.file_name(model.storages, label)
-            for label in (*labels, f"{labels[-1]}.{place}")
-        )
-        paths.append(
-            job.path
-            / next(
-                name for name in names if owners.setdefault(name, model).storages == model.storages
-            )
-        )
+        for label in *labels, f"{labels[-1]}.{place}":
+            name = job.writer.file_name(model.storages, label)
+            if owners.setdefault(name, model).storages == model.storages:
+                break
+        paths.append(job.path / name)
     return paths
 
 
@@ -130,9 +125,8 @@ def quantize(
         master, scores = job.workload.master, quantizer.master_scores
         report.master_perplexity = metrics.master_perplexity(master, scores, report.warn)
         models = [] if report.nearest_budget else quantizer.choose()
-        for model, path, file in zip(
-            models, _paths(job, models), report.files or [report], strict=False
-        ):
+        files = report.files or [report]
+        for model, path, file in zip(models, _paths(job, models), files, strict=False):
             try:
                 _save(quantizer, model, path, file, report, saved)
             except OSError as error:
