@@ -25,6 +25,13 @@ def core_count() -> int:
     return os.cpu_count() or 1
 
 
+def host_memory_bytes() -> int | None:
+    """Gives None on a system that does not say."""
+    if not hasattr(os, "sysconf"):
+        return None
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
 def child_environment() -> dict[str, str]:
     """Lets a Python that is started with -P import just what this one can."""
     return {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}

@@ -24,10 +24,21 @@ class Variant:
     def of(cls, file: str, **definitions: int | str) -> Self:
         return cls(file, tuple(definitions.items()))
 
+    def preamble(self) -> str:
+        return "".join(f"#define {name} {value}\n" for name, value in self.definitions)
+
     def __str__(self) -> str:
         return " ".join([self.file, *(f"{name}={value}" for name, value in self.definitions)])
 
 
-def sources_digest() -> str:
-    files = sorted(path for path in KERNEL_FOLDER.rglob("*") if path.is_file())
+def _digest(folder: Path, pattern: str) -> str:
+    files = sorted(path for path in folder.rglob(pattern) if path.is_file())
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def sources_digest() -> str:
+    return _digest(KERNEL_FOLDER, "*")
+
+
+def python_digest() -> str:
+    return _digest(_PACKAGE, "*.py")

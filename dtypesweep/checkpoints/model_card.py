@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from dtypesweep.checkpoints.checkpoint import Checkpoint
-from dtypesweep.checkpoints.repository import Hub
+from dtypesweep.checkpoints.repository import Hub, gist
 from dtypesweep.errors import InputError, warn
 from dtypesweep.files import decoded, read_bytes, read_json_object
 from dtypesweep.spec.master import Master
@@ -56,10 +56,9 @@ def read_card(master: Master) -> ModelCard:
         if path := master.repository.companion("README.md", is_rare=True):
             facts = _facts(path)
     except (InputError, yaml.YAMLError, RecursionError) as error:
-        cause = " ".join(str(error).split())[:200]
         warn(
-            f"the model card of {master.source} cannot be read ({cause}), so its licence and "
-            "tags are left out"
+            f"the model card of {master.source} cannot be read ({gist(error)}), so its licence "
+            "and tags are left out"
         )
     origin = _encodable(origin) if isinstance(origin, str) else None
     return ModelCard(

@@ -101,7 +101,7 @@ class Hub(Repository):
                 self._remember_absence(name)
             elif not cached:
                 offline = constants.HF_HUB_OFFLINE
-                self._outage = _OFFLINE if offline else _gist(error.__cause__)
+                self._outage = _OFFLINE if offline else gist(error.__cause__)
             return None
         except errors.EntryNotFoundError:
             self._absent.add(name)
@@ -113,7 +113,7 @@ class Hub(Repository):
         except errors.RevisionNotFoundError as error:
             raise self._failure(f"no revision {self.revision!r}") from error
         except Exception as error:  # the HTTP library, and so its errors, differ between releases
-            raise self._failure(f"cannot fetch {name}: {_gist(error)}") from error
+            raise self._failure(f"cannot fetch {name}: {gist(error)}") from error
 
     def _remember_absence(self, name: str) -> None:
         """Leaves the mark that the library leaves for the hub's own 404, for offline runs."""
@@ -156,7 +156,7 @@ class Hub(Repository):
             return sorted(file.path for file in files)
         except Exception as error:  # the HTTP library, and so its errors, differ between releases
             if not _is_not_found(error):
-                raise self._failure(f"cannot list {folder}: {_gist(error)}") from error
+                raise self._failure(f"cannot list {folder}: {gist(error)}") from error
             self._remember_absence(folder)
             return []
 
@@ -182,7 +182,7 @@ def _is_not_found(error: BaseException | None) -> bool:
     return getattr(getattr(error, "response", None), "status_code", None) == HTTPStatus.NOT_FOUND
 
 
-def _gist(error: BaseException | None) -> str:
+def gist(error: BaseException | None) -> str:
     return " ".join(str(error).split())[:200]
 
 

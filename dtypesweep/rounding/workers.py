@@ -4,7 +4,6 @@ GPTQ goes column by column, in steps too small for threads, so a large model on 
 cores is several times faster this way.
 """
 
-import os
 import signal
 import warnings
 from collections import deque
@@ -13,7 +12,7 @@ from concurrent.futures import BrokenExecutor, Future
 from typing import TypeVar
 
 from dtypesweep.errors import DtypesweepWarning
-from dtypesweep.parallel import core_count, use_one_thread
+from dtypesweep.parallel import core_count, host_memory_bytes, use_one_thread
 from dtypesweep.spec.master import Master
 from dtypesweep.spec.tensors import layer_of
 
@@ -29,11 +28,10 @@ _ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM
 def worker_count(master: Master) -> int:
     """Gives 0 where the work should stay in this process. Workers take up to half the memory."""
     weights = sum(tensor.size for tensor in master.tensors.values())
-    if weights < _LEAST_WEIGHTS or not hasattr(os, "sysconf"):
+    if weights < _LEAST_WEIGHTS or not (memory := host_memory_bytes()):
         return 0
     shapes = [master.tensors[name].shape for name in master.matrices if layer_of(name) is not None]
     per_worker = max(16 * columns**2 + 32 * rows * columns for rows, columns in shapes)
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     count = min(core_count(), _MOST_WORKERS, memory // 2 // per_worker)
     return count if count >= _LEAST_WORKERS else 0
 

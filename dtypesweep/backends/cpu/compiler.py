@@ -63,8 +63,7 @@ def _setting(machine: tuple[str, ...]) -> str:
 @functools.cache
 def build(variant: Variant, machine: tuple[str, ...]) -> bytes:
     """Gives a shared library."""
-    lines = [f"#define {name} {value}\n" for name, value in variant.definitions]
-    source = "".join([*lines, f'#include "cpu/{variant.file}.cpp"\n'])
+    source = f'{variant.preamble()}#include "cpu/{variant.file}.cpp"\n'
     key = hashlib.sha256(f"{_setting(machine)}\0{source}".encode()).hexdigest()
     if (library := cache.fetch(key)) is None:
         try:

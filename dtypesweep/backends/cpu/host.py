@@ -1,6 +1,5 @@
 """What the CPU does with NumPy under either set of kernels: memory, and the routing of experts."""
 
-import os
 import platform
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
@@ -11,7 +10,7 @@ from dtypesweep.arrays import Array
 from dtypesweep.backends.base import DeviceFacts, GenericBackend, Identity
 from dtypesweep.backends.operators import Choices, ExpertStack, M
 from dtypesweep.backends.vendors import COMPILED
-from dtypesweep.parallel import core_count
+from dtypesweep.parallel import core_count, host_memory_bytes
 from dtypesweep.spec.blocks import Routing
 
 # The rest is for the system, the states, and the pages of the checkpoint.
@@ -57,8 +56,7 @@ class HostBackend(GenericBackend[Array, M]):
         name, target = _processor_name(), platform.machine()
         device = DeviceFacts(name=name, target=target, cores=core_count())
         self.identity = Identity("cpu", device)
-        if hasattr(os, "sysconf"):
-            memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        if memory := host_memory_bytes():
             self.model_bytes = memory * _MODEL_SHARE_OF_MEMORY
 
     def scope(self, varying: bool = False) -> AbstractContextManager[object]:

@@ -125,6 +125,7 @@ class Launcher:
 
         def take_part(progress: "array[int]") -> None:
             addresses, index = (table.buffer_info()[0], progress.buffer_info()[0]), 0
+            # Naming `launches` here keeps their operands alive for as long as this can run.
             how = len(launches), threads, _SCRATCH.holding(vectors)
             while (index := self._work(*addresses, index, *how)) < count:
                 time.sleep(_NAP_SECONDS)

@@ -68,8 +68,8 @@ from dtypesweep.spec.blocks import Routing
 _ELEMENTWISE = Program.of("elementwise")
 _GRAM_SIDE = 64
 _ROUTER_SIDE = 8
-# The rest is for the layer's other weights, and for activations.
 _MODEL_SHARE_OF_MEMORY = 0.8
+# The rest is for the layer's other weights, and for activations.
 _EXPERTS_SHARE_OF_MEMORY = 0.4
 _STREAM_BLOCK_BYTES = 16 << 10
 _MOST_FLUSH_BYTES = 512 << 20

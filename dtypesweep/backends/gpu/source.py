@@ -11,10 +11,9 @@ class Program(Variant):
     """A variant of a .hip file anywhere under kernels/."""
 
     def source(self, target: Target) -> str:
-        definitions = (("WAVE", target.wave), *self.definitions)
-        lines = [f"#define {name} {value}\n" for name, value in definitions]
         (path,) = KERNEL_FOLDER.rglob(f"{self.file}.hip")
-        return "".join(lines) + _expanded(path.relative_to(KERNEL_FOLDER).as_posix(), target.vendor)
+        body = _expanded(path.relative_to(KERNEL_FOLDER).as_posix(), target.vendor)
+        return f"#define WAVE {target.wave}\n{self.preamble()}{body}"
 
 
 @functools.cache

@@ -57,11 +57,12 @@ def _vendor_last(jobs: list[Job]) -> list[Job]:
 
 def _for_sets(jobs: list[Job], kernel_sets: Sequence[str]) -> list[Job]:
     """The compiled set shares no kernel with the portable one, so it takes that one's cases too."""
+    others = [job for job in jobs if job[1] is not None or job[0].kernels != COMPILED]
     if COMPILED not in kernel_sets:
-        return [job for job in jobs if job[1] is not None or job[0].kernels != COMPILED]
+        return others
     made = (case for case, dumped in jobs if dumped is None and case.kernels != "matrix")
     cases = (replace(case, kernels=COMPILED) for case in made if OPERATORS[case.op].is_compiled)
-    kept = (job for job in _for_sets(jobs, ()) if job[1] is not None or "portable" in kernel_sets)
+    kept = (job for job in others if job[1] is not None or "portable" in kernel_sets)
     return [*kept, *((case, None) for case in cases)]
 
 

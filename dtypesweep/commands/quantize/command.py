@@ -1,6 +1,5 @@
 """Makes each of the goal's files, and keeps the work so far if it is stopped."""
 
-import hashlib
 import math
 import shutil
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from pathlib import Path
 from dtypesweep.arguments import option
 from dtypesweep.backends.base import Backend
 from dtypesweep.backends.select import BackendRequest
-from dtypesweep.backends.source import sources_digest
+from dtypesweep.backends.source import python_digest, sources_digest
 from dtypesweep.backends.vendors import VENDORS
 from dtypesweep.commands.outcome import running
 from dtypesweep.commands.quantize.job import QuantizeJob, Refusal, blank_report
@@ -25,17 +24,14 @@ from dtypesweep.rounding.progress import OnProgress
 from dtypesweep.rounding.sampling import sampled_model
 from dtypesweep.rounding.saved_work import SavedWork, bytes_in
 
-_PACKAGE = Path(__file__).parents[2]
-
 
 def _context(job: QuantizeJob, backend: Backend, report: QuantizeReport) -> object:
     """Gives all that the steps' results depend on, down to the code that computes them."""
-    code = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py"))))
     tokenizer, place = job.workload.tokenizer, (report.device, backend.kernels, report.versions)
     inputs = job.workload.settings, job.workload.batch, tokenizer and sorted(tokenizer.ends)
     # This also refuses a model that is too large to sample from, before any work.
     sampled_in = job.samples_text and sampled_model(backend, job.workload.master).storages
-    return job.runtime.name, sampled_in, *inputs, *place, code.hexdigest(), sources_digest()
+    return job.runtime.name, sampled_in, *inputs, *place, python_digest(), sources_digest()
 
 
 def _paths(job: QuantizeJob, models: list[StoredModel]) -> list[Path]:
