@@ -86,8 +86,8 @@ class GenericBackend(GenericOperators[T, M]):
     flush_bytes: int
     # False where `pack` is the host's encoder, which then has nothing to be compared with.
     has_own_encoder = True
-    # Whether it draws a large preset's weights for itself.
-    draws_weights = False
+    # Whether it draws a large preset's weights for itself, and reorders and scales any.
+    makes_weights = False
     # Whether `record` captures a graph, which can be updated.
     has_graphs = True
     # Whether its own products run on BLAS's threads.

@@ -92,6 +92,11 @@ class GenericCalibrationOperators(ABC, Generic[T]):
     def gram(self, left: Batch[T], right: Batch[T], out: Batch[T], factor: float = 1.0) -> None:
         """out += factor × leftᵀ · right. It takes half the time if `left is right`."""
 
+    def coarse_gram(self, left: T, right: T, out: T) -> None:
+        """As `gram`, but matrix cores round to bfloat16. If left is right, out is symmetric."""
+        first = Batch(left)
+        self.gram(first, first if left is right else Batch(right), Batch(out))
+
     @abstractmethod
     def factor_rows(self, squares: Batch[T], count: int, least_pivot: float) -> None:
         """Gives the last `count` rows of the lower triangular R with Rᵀ R = square, in place.

@@ -71,6 +71,11 @@ class AttentionShape:
     queries: int
 
 
+@dataclass(frozen=True)
+class CoarseGramShape:
+    kernels: str | None = None
+
+
 # An operator that has only one variant is given by its name, such as "rmsnorm".
 Shape = (
     EncodeShape
@@ -82,8 +87,9 @@ Shape = (
     | LinearAndScanShape
     | RoundedScanShape
     | AttentionShape
+    | CoarseGramShape
     | str
 )
 
 
-CALIBRATION_SHAPES = "gram", "factor_rows", "by_column"
+CALIBRATION_SHAPES: tuple[Shape, ...] = "gram", CoarseGramShape(), "factor_rows", "by_column"

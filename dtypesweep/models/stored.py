@@ -26,6 +26,10 @@ from dtypesweep.spec.tensors import kind_of, layer_of
 
 Rounded = Callable[[str, Storage], Encoded]
 
+_FLOAT16 = Storage.of("float16")
+# With its largest weight below this, most of a matrix would be subnormal.
+_LEAST_FOR_FLOAT16 = 2.0**-10
+
 
 def fallbacks_of(asked: Mapping[str, Storage], used: Mapping[str, Storage]) -> dict[str, str]:
     """Maps each kind of tensor whose rows its dtype's blocks don't divide, to its dtypes."""
@@ -80,6 +84,16 @@ class StoredModel:
     def unrounded(cls, master: Master) -> "StoredModel":
         return cls(master, dict.fromkeys(master.matrices, MASTER))
 
+    @classmethod
+    def nearly_unrounded(cls, master: Master) -> "StoredModel":
+        """Has float16 wherever that holds a matrix, since matrix cores take it much faster."""
+
+        def storage(name: str) -> Storage:
+            largest = max(map(abs, master.tensors[name].extremes))
+            return _FLOAT16 if _LEAST_FOR_FLOAT16 <= largest <= _FLOAT16.limit else MASTER
+
+        return cls(master, {name: storage(name) for name in master.matrices})
+
     def tensor_bytes(self, name: str) -> int:
         tensor, storage = self.master.tensors[name], self.storages.get(name)
         return storage.nbytes(*tensor.shape) if storage else 4 * tensor.size
@@ -108,7 +122,7 @@ class StoredModel:
     def shapes(self, tokens: int) -> list[Shape]:
         """Lists what a forward pass of this many tokens will ask of its matrices."""
         shapes: list[Shape] = ["round_activations"] if self.activations else []
-        shapes += ["draw_weights"] * any(t.numbers for t in self.master.tensors.values())
+        shapes += ["make_weights"] * any(t.origin for t in self.master.tensors.values())
         embedding, experts = self.master.architecture.embedding, self.master.architecture.experts
         for name in self.master.matrices:
             storage = self.storages[name]

@@ -79,11 +79,11 @@ class Calibrator:
     def _only_looked_up(self) -> list[str]:
         return [self._master.architecture.embedding] * (self._master.head == HEAD)
 
-    def _gather(self, names: Collection[str], use: Callable[[Hessians], None]) -> None:
+    def _gather(self, names: Collection[str], use: Callable[[Hessians], None], stride: int) -> None:
         backend, master, gathered = self._backend, self._master, []
         backend.expect(CALIBRATION_SHAPES)
         # Sampling comes first, since it may need all the memory.
-        inputs = self.inputs if self._workload.takes_tokens else None
+        inputs = self.inputs[::stride] if self._workload.takes_tokens else None
 
         def note_and_use(hessians: Hessians) -> None:
             gathered.append(hessians)
@@ -105,8 +105,10 @@ class Calibrator:
             backend.copy(hessians.sums.whole, sums.whole)
         return Curvature.of(backend, sums, hessians.diagonals)
 
-    def for_each_batch(self, stage: str, names: Collection[str], task: Task) -> None:
-        """Runs the task for each batch of matrices that has any of `names`."""
+    def for_each_batch(
+        self, stage: str, names: Collection[str], task: Task, stride: int = 1
+    ) -> None:
+        """Runs the task for each batch that has any of `names`, on one window in `stride`."""
         done = 0
 
         def run(batch: list[str], curvature: Curvature | None) -> None:
@@ -126,7 +128,7 @@ class Calibrator:
         if names:
             self._on_progress(stage, 0, len(names))
         if not self._kept and any(name not in self._only_looked_up for name in names):
-            self._gather(names, use)
+            self._gather(names, use, stride)
         else:
             for hessians in self._kept:
                 use(hessians)

@@ -16,6 +16,8 @@ from dtypesweep.parallel import spans
 _DAMPING = 0.03
 # A Hessian below this is taken for zeros, and its matrix is rounded with no compensation.
 _LEAST_MEAN = 1e-30
+# A product over one span would be bound by memory, so what lies further off waits for a stretch.
+STRETCH = 8 * SPAN
 
 
 def empty_batch(backend: Backend, count: int, rows: int, columns: int) -> Batch[Tensor]:
@@ -37,12 +39,17 @@ def read_diagonals(backend: Backend, squares: Batch[Tensor]) -> Array:
 
 def _factor(backend: Backend, squares: Batch[Tensor]) -> None:
     """Cholesky's method from the last column back: H = U Uᵀ, with U left in the upper triangle."""
-    for span in reversed(spans(squares.height, SPAN)):
-        earlier, up_to = slice(0, span.start), slice(0, span.stop)
-        # No pivot is truly below the damping, but float32's errors could take one there.
-        backend.calibration.factor_rows(squares[up_to, up_to], span.stop - span.start, _DAMPING)
-        rows = squares[span, earlier]
-        backend.calibration.gram(rows, rows, squares[earlier, earlier], -1)
+    ops = backend.calibration
+    for stretch in reversed(spans(squares.height, STRETCH)):
+        for span in reversed(spans(stretch.stop, SPAN, stretch.start)):
+            up_to, earlier = slice(0, span.stop), slice(0, span.start)
+            # No pivot is truly below the damping, but float32's errors could take one there.
+            ops.factor_rows(squares[up_to, up_to], span.stop - span.start, _DAMPING)
+            near = slice(stretch.start, span.start)
+            ops.gram(squares[span, near], squares[span, earlier], squares[near, earlier], -1)
+        earlier = slice(0, stretch.start)
+        rows = squares[stretch, earlier]
+        ops.gram(rows, rows, squares[earlier, earlier], -1)
 
 
 @dataclass(frozen=True)

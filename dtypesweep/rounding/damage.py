@@ -27,6 +27,8 @@ from dtypesweep.spec.tensors import layer_of
 _SAMPLED_WEIGHTS = 1 << 16
 _LEAST_SAMPLED_ROWS = 16
 _STUDIED_EXPERTS = 4
+# A prediction needs only rough Hessians, so it takes one window in this many.
+_STUDIED_STRIDE = 4
 
 
 def sample_rows(tensor: MasterTensor) -> ArraySource:
@@ -128,7 +130,7 @@ def predict_damage(
                 from_weights[name] = _output_errors(backend, sample, storages, own)
                 saved.keep(steps[name], from_weights[name])
 
-    calibrator.for_each_batch("Calibrating", left, study)
+    calibrator.for_each_batch("Calibrating", left, study, _STUDIED_STRIDE)
     from_inputs = {k: _errors_from_inputs(master.tensors[k], v) for k, v in input_errors.items()}
     from_weights, from_inputs = (_for_every_expert(master, e) for e in (from_weights, from_inputs))
     groups = probe_groups(master, master.matrices)

@@ -8,6 +8,7 @@ Each column is then rounded again, to what is best given all the others, which c
 error. That is the same step with H in the place of U.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -21,8 +22,8 @@ from dtypesweep.formats.codec import Encoded, MatrixSource
 from dtypesweep.formats.elements import Element
 from dtypesweep.formats.scalings import Scales
 from dtypesweep.formats.storage import Storage
-from dtypesweep.parallel import row_blocks, spans
-from dtypesweep.rounding.curvature import Curvature, empty_batch, upload_columns
+from dtypesweep.parallel import row_blocks, spans, thread_map
+from dtypesweep.rounding.curvature import STRETCH, Curvature, empty_batch, upload_columns
 
 _REFINEMENTS = 2
 # A weight as it came, and in `Columns` with its pull, its error and its code.
@@ -37,25 +38,32 @@ def matrices_at_once(backend: Backend, rows: int, columns: int) -> int:
 def _round_in_passes(
     backend: Backend, element: Element, every: Columns[Tensor], factor: Batch[Tensor]
 ) -> None:
-    """Errors reach the columns outside their own span through a product for each span."""
+    """Errors reach the rest of their stretch after each span, and all else after the stretch."""
     ops, hessian = backend.calibration, every.coupling
+
+    def spread(source: slice, within: slice, coupling: Batch[Tensor], is_last: bool) -> None:
+        earlier, later = slice(within.start, source.start), slice(source.stop, within.stop)
+        errors = every.errors[source, ALL]
+        ops.gram(coupling[source, later], errors, every.pulls[later, ALL])
+        if not is_last:
+            ops.gram(hessian[source, earlier], errors, every.pulls[earlier, ALL])
+
     for number in range(1 + _REFINEMENTS):
-        coupling = hessian if number else factor
-        for span in spans(hessian.height, SPAN):
-            earlier, later = slice(0, span.start), slice(span.stop, None)
-            own = replace(
-                every,
-                coupling=coupling[span, span],
-                groups=every.groups[span, ALL],
-                weights=every.weights[span, ALL],
-                pulls=every.pulls[span, ALL],
-                errors=every.errors[span, ALL],
-                codes=every.codes[span, ALL],
-            )
-            ops.round_columns(element, own)
-            ops.gram(coupling[span, later], own.errors, every.pulls[later, ALL])
-            if number < _REFINEMENTS:
-                ops.gram(hessian[span, earlier], own.errors, every.pulls[earlier, ALL])
+        coupling, is_last = hessian if number else factor, number == _REFINEMENTS
+        for stretch in spans(hessian.height, STRETCH):
+            for span in spans(stretch.stop, SPAN, stretch.start):
+                own = replace(
+                    every,
+                    coupling=coupling[span, span],
+                    groups=every.groups[span, ALL],
+                    weights=every.weights[span, ALL],
+                    pulls=every.pulls[span, ALL],
+                    errors=every.errors[span, ALL],
+                    codes=every.codes[span, ALL],
+                )
+                ops.round_columns(element, own)
+                spread(span, stretch, coupling, is_last)
+            spread(stretch, slice(0, hessian.height), coupling, is_last)
 
 
 def _upload_scales(
@@ -63,13 +71,20 @@ def _upload_scales(
 ) -> tuple[Batch[Tensor], Batch[Tensor] | None]:
     """Gives these rows' scales and offsets in float32, with a row for each group."""
 
-    def by_group(scales: Scales) -> list[Array]:
-        own = scales if storage.scale == "tensor" else scales.of_rows(rows)
-        parts = (p for p in storage.scaling.affine(storage.element, own) if p is not None)
-        return [np.broadcast_to(p.T, (p.shape[1], rows.stop - rows.start)).copy() for p in parts]
+    def affine(member: int, block: slice) -> list[Array]:
+        scales = stored[member]
+        own = scales if storage.scale == "tensor" else scales.of_rows(rows).of_rows(block)
+        return [part.T for part in storage.scaling.affine(storage.element, own) if part is not None]
 
-    joined = map(np.vstack, zip(*map(by_group, stored), strict=True))
-    scales, *offsets = (Batch(backend.upload(part), len(stored)) for part in joined)
+    first, height = affine(0, slice(0, 1)), rows.stop - rows.start
+    parts = [np.empty((len(stored), len(part), height), np.float32) for part in first]
+
+    def fill(task: tuple[int, slice]) -> None:
+        for part, values in zip(parts, affine(*task), strict=True):
+            part[task[0], :, task[1]] = values
+
+    thread_map(fill, [*itertools.product(range(len(stored)), row_blocks(height, len(first[0])))])
+    scales, *offsets = (Batch(backend.upload(p.reshape(-1, height)), len(stored)) for p in parts)
     return scales, offsets[0] if offsets else None
 
 

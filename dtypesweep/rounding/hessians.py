@@ -74,8 +74,7 @@ class _Gatherer:
     def add(self, place: int, x: Tensor) -> None:
         while place >= self._left[0].stop:
             self._hand_over()
-        inputs, total = Batch(x), Batch(self._room.member(place - self._left[0].start))
-        self._backend.calibration.gram(inputs, inputs, total)
+        self._backend.calibration.coarse_gram(x, x, self._room.member(place - self._left[0].start))
         self._tokens[place] += x.shape[0]
 
     def finish(self) -> None:
@@ -169,7 +168,7 @@ def gather_in_one_run(backend: Backend, workload: Workload, gathering: Gathering
 
 def gather_by_layer(backend: Backend, master: Master, inputs: Array, gathering: Gathering) -> None:
     """Goes through each layer's matrices, then the head. An expert that no token reached has 0."""
-    mounted = MountedWeights(backend, StoredModel.unrounded(master))
+    mounted = MountedWeights(backend, StoredModel.nearly_unrounded(master))
     network, architecture = LanguageModel(mounted), master.architecture
     chunks = Schedule.of(backend, architecture, inputs.shape[0], inputs.shape[1], None).chunks
     backend.expect(mounted.model.shapes(chunks[0].stop))

@@ -14,7 +14,7 @@ import numpy as np
 from dtypesweep.arrays import Array
 from dtypesweep.backends.base import Backend
 from dtypesweep.backends.operators import Tensor
-from dtypesweep.formats.storage import MASTER, Storage
+from dtypesweep.formats.storage import Storage
 from dtypesweep.measure import metrics
 from dtypesweep.models.language import Chunk, LanguageModel, Pass, Schedule
 from dtypesweep.models.mounted import MountedWeights
@@ -55,12 +55,12 @@ def probe_windows(calibration: Array, probes: int = 1) -> Array:
 
 
 class _Run:
-    """The master with some matrices rounded, and its stream of hidden states."""
+    """A model with some matrices rounded, and its stream of hidden states."""
 
     def __init__(
-        self, backend: Backend, master: Master, rounded: Sequence[str], tokens: int
+        self, backend: Backend, model: StoredModel, rounded: Sequence[str], tokens: int
     ) -> None:
-        storages = StoredModel.unrounded(master).storages | dict.fromkeys(rounded, PROBE)
+        master, storages = model.master, model.storages | dict.fromkeys(rounded, PROBE)
         self.network = LanguageModel(MountedWeights(backend, StoredModel(master, storages)))
         self.rounded, self.layers = set(rounded), {layer_of(name) for name in rounded}
         self.x = backend.empty(tokens, master.architecture.width)
@@ -107,11 +107,10 @@ def _kls(
 ) -> list[float]:
     architecture, windows, length = model.architecture, *tokens.shape
     chunks = Schedule.of(backend, architecture, windows, length, None).chunks
-    master, *probes = (_Run(backend, model, names, tokens.size) for names in ([], *groups))
-    for storage in MASTER, PROBE:
-        backend.expect(
-            StoredModel(model, dict.fromkeys(model.matrices, storage)).shapes(chunks[0].stop)
-        )
+    unrounded = StoredModel.nearly_unrounded(model)
+    master, *probes = (_Run(backend, unrounded, names, tokens.size) for names in ([], *groups))
+    for stored in unrounded, StoredModel(model, dict.fromkeys(model.matrices, PROBE)):
+        backend.expect(stored.shapes(chunks[0].stop))
     ids = backend.upload(tokens.reshape(-1, 1))
     _through_layers(master, probes, ids, chunks, on_layer)
 

@@ -28,7 +28,8 @@ from dtypesweep.spec.master import Master
 
 # Every layer is needed for every token, so all are mounted, in the first of these that fits. They
 # need no search, and below 4 bits a model would not write its own kind of text.
-_STORAGES = [Storage.of(name, "group:32") for name in ("bfloat16", "int8", "int6", "int5", "int4")]
+_STORAGES = [Storage.of("int8", "group:128")]
+_STORAGES += (Storage.of(name, "group:32") for name in ("int6", "int5", "int4"))
 # No text ends sooner, so that a model which remembers its last end token still writes something.
 _SHORTEST_TEXT = 16
 
@@ -50,7 +51,7 @@ def sampled_batches(backend: Backend, model: StoredModel, windows: int, length: 
     """The states' room is a power of two, so that a little less free memory seldom changes it."""
     architecture = model.master.architecture
     beside_model = backend.model_bytes - model.model_bytes + backend.spare_bytes / 3
-    room = 1 << int(min(backend.spare_bytes, beside_model)).bit_length() - 1
+    room = 1 << int(min(2 * backend.spare_bytes, beside_model)).bit_length() - 1
     carried = (block.state_shapes(1, length).values() for block in architecture.blocks(Block))
     size = sum(4 * rows * columns for shapes in carried for rows, columns in shapes)
     most = min(room // (size or 1), backend.logit_elements // architecture.vocabulary)

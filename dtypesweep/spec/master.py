@@ -15,6 +15,31 @@ from dtypesweep.spec.seeded import Numbers
 from dtypesweep.spec.tensors import HEAD, TensorSpec
 
 
+@dataclass(frozen=True, eq=False)
+class Derivation:
+    """Another tensor's rows and columns, taken from these places and then scaled."""
+
+    base: "MasterTensor"
+    row_places: Array | None = None
+    column_places: Array | None = None
+    row_factors: Array | None = None
+    column_factors: Array | None = None
+
+    def read(self, rows: slice) -> Array:
+        if self.row_places is None:
+            values = self.base.read(rows)
+        else:
+            places = self.row_places[rows]
+            runs = np.split(places, np.flatnonzero(np.diff(places) != 1) + 1)
+            read = self.base._reader
+            values = np.vstack([read(slice(int(run[0]), int(run[-1]) + 1)) for run in runs])
+        if self.column_places is not None:
+            values = values.take(self.column_places, 1)
+        if self.row_factors is not None:
+            values = values * self.row_factors[rows, None]
+        return values if self.column_factors is None else values * self.column_factors
+
+
 class MasterTensor:
     """Always a matrix: a vector is one row, and a convolution's middle axis is dropped."""
 
@@ -28,8 +53,8 @@ class MasterTensor:
         self.name, self._reader, self._keep = name, reader, keep
         self.shape = (shape[0], shape[-1]) if len(shape) > 1 else (1, shape[0])
         self.size = math.prod(shape)
-        # What it is drawn from each time that it is read, if a device could do so as well.
-        self.numbers: Numbers | None = None
+        # What it is made from each time that it is read, if a device could do so as well.
+        self.origin: Numbers | Derivation | None = None
         # The extremes are gathered by the first reading in order, to spare a pass.
         self._rows_seen, self._low, self._high = 0, math.inf, -math.inf
 
@@ -52,7 +77,7 @@ class MasterTensor:
             return numbers.read(rows.start * columns, rows.stop * columns).reshape(-1, columns)
 
         tensor = cls(name, shape, reader, keep)
-        tensor.numbers = None if keep else numbers
+        tensor.origin = None if keep else numbers
         return tensor
 
     def read(self, rows: slice = slice(None)) -> Array:
@@ -75,30 +100,30 @@ class MasterTensor:
             self._rows_seen = stop
         return values
 
+    def _derived(self, **vectors: Array) -> "MasterTensor":
+        derivation = Derivation(self, **vectors)
+        tensor = MasterTensor(self.name, self.shape, derivation.read)
+        tensor.origin = derivation
+        return tensor
+
     def scaled(self, factor: Array | float) -> "MasterTensor":
         """`factor` is one number, or one for each row of a matrix or each element of a vector."""
-        by_row = np.asarray(factor, np.float32).reshape((-1, 1) if self.shape[0] > 1 else (1, -1))
-        factors = np.broadcast_to(by_row, self.shape)
-        return MasterTensor(self.name, self.shape, lambda rows: self.read(rows) * factors[rows])
+        if self.shape[0] == 1:
+            return self._derived(column_factors=np.full(self.shape[1], factor, np.float32))
+        return self._derived(row_factors=np.full(self.shape[0], factor, np.float32))
 
     def plus_one(self) -> "MasterTensor":
         return MasterTensor(self.name, self.shape, lambda rows: self.read(rows) + 1)
 
     def with_columns(self, places: Array) -> "MasterTensor":
         """`places` says where each column comes from."""
-        return MasterTensor(self.name, self.shape, lambda rows: self.read(rows).take(places, 1))
+        return self._derived(column_places=places.astype(np.int32))
 
     def reordered(self, places: Array) -> "MasterTensor":
         """`places` says where each row of a matrix, or each element of a vector, comes from."""
-
-        def reader(rows: slice) -> Array:
-            runs = np.split(places[rows], np.flatnonzero(np.diff(places[rows]) != 1) + 1)
-            return np.vstack([self._reader(slice(int(run[0]), int(run[-1]) + 1)) for run in runs])
-
-        is_vector = self.shape[0] == 1
-        return (
-            self.with_columns(places) if is_vector else MasterTensor(self.name, self.shape, reader)
-        )
+        if self.shape[0] == 1:
+            return self.with_columns(places)
+        return self._derived(row_places=places.astype(np.int32))
 
     @property
     def knows_extremes(self) -> bool:

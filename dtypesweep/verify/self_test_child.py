@@ -39,6 +39,7 @@ def _first_failure(vendor: str, device: int) -> str:
         for dtype, scale, tokens, rows, columns in _LINEARS
     ]
     cases += [Case("scan", _SCAN), Case("delta", _SCAN | {"delta_rule": True})]
+    cases.append(Case("coarse_gram", {"tokens": 37, "rows": 65, "columns": 130}))
     with open_named(vendor, device, "matrix") as backend:
         backend.expect(shape for case in cases for shape in OPERATORS[case.op].shapes_of(case))
         for case in cases:

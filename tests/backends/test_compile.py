@@ -16,6 +16,7 @@ KERNELS |= {"zero_view", "gram", "activate", "scale_add", "take_rows", "add_rows
 KERNELS |= {"append_to_cache", "attention", "finish_attention", "scan_step", "linear_and_scan"}
 KERNELS |= {"round_to_blocks", "round_to_floats", "linear_batch", "sort_pairs", "add_experts"}
 KERNELS |= {"router_logit", "router_tile", "encode_blocks", "copy_stream", "draw_weights"}
+KERNELS |= {"derive_weights", "round_operand", "coarse_gram"}
 KERNELS |= {"draw_tokens", "column_sums", "factor_corner", "factor_rows", "take_columns"}
 KERNELS |= {
     "round_columns",

@@ -292,7 +292,7 @@ def test_sampling_takes_the_widest_type_that_fits_or_is_refused_at_once(
     cli, monkeypatch, save, tmp_path
 ):
     backend, master = CpuBackend(), load_master(MAMBA)
-    for dtype in "bfloat16", "int8", "int6", "int5", "int4":
+    for dtype in "int8", "int6", "int5", "int4":
         model = sampled_model(backend, master)
         assert {storage.dtype.name for storage in model.storages.values()} == {dtype}
         backend.model_bytes = model.model_bytes - 1

@@ -33,7 +33,7 @@ def test_a_budget_is_kept_with_one_dtype_for_a_stack(backend, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*no end token")
-def test_an_expert_that_calibration_misses_is_rounded_well(tmp_path):
+def test_an_expert_that_calibration_misses_is_rounded_well(monkeypatch, tmp_path):
     def shun_one(tensors):
         tensors["backbone.layers.1.mixer.gate.e_score_correction_bias"][:2] = -9, -0.3
 
@@ -51,9 +51,11 @@ def test_an_expert_that_calibration_misses_is_rounded_well(tmp_path):
             [np.square(tensors[k].read() - master.tensors[k].read()).sum() for k in names]
         )
 
-    ratios = errors("gptq") / errors("absmax")
-    assert ratios[0] < 1
-    assert ratios.max() < 1.5
+    shrunk = errors("gptq")
+    assert shrunk[0] < errors("absmax")[0]
+    # The second is seldom reached, and would move its errors to inputs that were merely missed.
+    monkeypatch.setattr("dtypesweep.rounding.hessians._SHRINKAGE", 0)
+    assert shrunk[1] < 0.95 * errors("gptq")[1]
 
 
 def test_one_expert_cannot_be_pinned(cli, tmp_path):

@@ -226,6 +226,13 @@ MUTANTS = {
         ": hashes",
     ),
     "a diagonal block mirrored": ("gram", "gram.hip", " || first_column == first_row", "", WRONG),
+    "no mirror image": (
+        "coarse_gram",
+        "coarse_gram.hip",
+        "if (is_mirrored) each",
+        "if (0) each",
+        WRONG,
+    ),
     "a pivot read too soon": (
         "factor",
         "factor_rows.hip",
@@ -251,7 +258,7 @@ MUTANTS = {
         WRONG,
     ),
     "a barred token drawn": ("sample", "draw_tokens.hip", "token >= 0", "token > 1", WRONG),
-    "a counter not stepped": ("preset", "draw_weights.hip", "key, i + 1", "key, i", WRONG),
+    "a counter not stepped": ("preset", "make_weights.hip", "key, i + 1", "key, i", WRONG),
     "the first group's range": ("encode", "encode.hip", "group_of(column)", "0", ": values ["),
 }
 # One in each linear kernel, and one of each way of going wrong.

@@ -97,6 +97,7 @@ def textbook_gptq(weights, hessian, steps):
 
 def test_the_first_pass_is_textbook_gptq(opened, monkeypatch):
     monkeypatch.setattr("dtypesweep.rounding.gptq._REFINEMENTS", 0)
+    monkeypatch.setattr("dtypesweep.rounding.gptq.STRETCH", 128)
     x, weights = correlated_inputs(300), np.random.default_rng(1).standard_normal((40, 300))
     ours = compensated(opened, weights, Storage.of("int4", "channel", "gptq"), x)
     theirs = textbook_gptq(weights, np.float64(x.T @ x), ours.scales[:, 0])
@@ -105,6 +106,7 @@ def test_the_first_pass_is_textbook_gptq(opened, monkeypatch):
 
 
 def test_a_refinement_rounds_each_column_to_the_best_given_the_others(opened, monkeypatch):
+    monkeypatch.setattr("dtypesweep.rounding.gptq.STRETCH", 128)
     x, weights = correlated_inputs(200), np.random.default_rng(1).standard_normal((40, 200))
     storage, results = Storage.of("int4", "channel", "gptq"), []
     for refinements in 1, 2:
@@ -152,15 +154,22 @@ def test_every_scaled_dtype_gains_on_its_outputs(name, scale):
     assert storage.scale == "tensor" or not decode(rounded)[7].any()
 
 
+@pytest.mark.parametrize(("size", "dtype"), [(1e-5, "float32"), (1, "float16"), (1e7, "float32")])
+def test_calibration_takes_float16_only_where_that_holds_the_weights(size, dtype):
+    master = load_master(MAMBA)
+    master.tensors[name] = master.tensors[name := master.matrices[1]].scaled(size)
+    assert StoredModel.nearly_unrounded(master).storages[name].dtype.name == dtype
+
+
 def test_hessians_are_of_each_matrixs_own_inputs(backend):
     master, tokens = (
         load_master(CHECKPOINTS["falcon-mamba"]),
         np.arange(40, dtype="i4").reshape(4, 10),
     )
     with open_named(backend) as opened:
-        hessians, _ = gathered(opened, master, tokens, master.matrices)
+        hessians, _ = gathered(opened.with_kernels("portable"), master, tokens, master.matrices)
     assert [*hessians] == master.matrices[1:]
-    embedded = master.tensors["backbone.embeddings.weight"].read(slice(0, 40))
+    embedded = master.tensors["backbone.embeddings.weight"].read(slice(0, 40)).astype("f2")
     x = rmsnorm(embedded, master.tensors["backbone.layers.0.norm.weight"].read(), 1e-5)
     np.testing.assert_allclose(hessians[master.matrices[1]], x.T @ x, atol=1e-3)
 

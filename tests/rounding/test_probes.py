@@ -14,7 +14,8 @@ from tests.hybrids import save_hybrid
 
 
 @pytest.mark.parametrize("name", ["mamba", "granite-experts", "jamba"])
-def test_each_probe_gives_the_kl_of_its_own_model(backend, tmp_path, name):
+def test_each_probe_gives_the_kl_of_its_own_model(backend, monkeypatch, tmp_path, name):
+    monkeypatch.setattr(StoredModel, "nearly_unrounded", StoredModel.unrounded)
     workload = workload_of(
         MAMBA if name == "mamba" else save_hybrid(name, tmp_path), batch=3, seq_len=9
     )

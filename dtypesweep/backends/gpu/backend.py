@@ -97,7 +97,7 @@ def _flush_bytes(device: Device) -> int:
 class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
     chunk_tokens = 4096
     logit_elements = 1 << 26
-    draws_weights = True
+    makes_weights = True
 
     def __init__(self, driver: Driver, device: Device, kernels: str | None, gpus: int) -> None:
         self.device = device
@@ -130,7 +130,7 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
             self._owned = owned.pop_all()
         self._launch = self.runtime.launch
         self._encoder = DeviceEncoder(self.runtime, self._masters, device.processors)
-        self.calibration = DeviceCalibration(self.runtime, self._masters)
+        self.calibration = DeviceCalibration(self.runtime, self._masters, self.kernels)
 
     @property
     def kernels(self) -> str:
@@ -143,6 +143,7 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
     def with_kernels(self, kernels: str) -> Backend:
         twin = copy.copy(self)
         twin._kernels = kernels
+        twin.calibration = DeviceCalibration(self.runtime, self._masters, twin.kernels)
         return cast(Backend, twin)
 
     def close(self) -> None:

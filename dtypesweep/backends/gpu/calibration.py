@@ -1,5 +1,6 @@
 """Calibration's operators as kernel launches."""
 
+import ctypes
 import math
 from dataclasses import dataclass
 
@@ -23,7 +24,7 @@ from dtypesweep.formats.codec import MatrixSource
 from dtypesweep.formats.elements import Element
 
 _GRAM, _FACTOR_ROWS, _BY_COLUMN = map(Program.of, ("gram", "factor_rows", "by_column"))
-_GRAM_SIDE = 128
+_GRAM_SIDE, _SLICE_TOKENS = 128, 32
 
 DeviceBatch = Batch[DeviceTensor]
 
@@ -39,6 +40,7 @@ def _operand(batch: DeviceBatch | None) -> BatchOperand:
 class DeviceCalibration(GenericCalibrationOperators[DeviceTensor]):
     runtime: Runtime
     masters: Masters
+    kernels: str
 
     def hold(self, source: MatrixSource) -> None:
         self.masters.fetch(source)
@@ -71,6 +73,24 @@ class DeviceCalibration(GenericCalibrationOperators[DeviceTensor]):
         if blocks := out.count * math.prod(ceil_div(size, _GRAM_SIDE) for size in out.shape):
             operands = _operand(left), _operand(right), _operand(out), float(factor), left is right
             self.runtime.launch(Plan(_GRAM, blocks, 256), *operands, left.shape[0], *out.shape)
+
+    def _rounded_operand(self, x: DeviceTensor) -> ctypes.c_void_p:
+        panels = ceil_div(x.shape[0], _SLICE_TOKENS) * ceil_div(x.shape[1], _GRAM_SIDE)
+        rounded = self.runtime.pointer(panels * 2 * _SLICE_TOKENS * _GRAM_SIDE)
+        plan = Plan(plans.COARSE_GRAM, 2 * panels, 256)
+        self.runtime.launch(plan, x, *x.shape, rounded, kernel="round_operand")
+        return rounded
+
+    def coarse_gram(self, left: DeviceTensor, right: DeviceTensor, out: DeviceTensor) -> None:
+        if self.kernels != "matrix":
+            super().coarse_gram(left, right, out)
+            return
+        blocks = math.prod(ceil_div(size, _GRAM_SIDE) for size in out.shape)
+        with self.runtime.memory.scope():
+            first = self._rounded_operand(left)
+            second = first if left is right else self._rounded_operand(right)
+            plan = Plan(plans.COARSE_GRAM, blocks, 256)
+            self.runtime.launch(plan, first, second, out, left.shape[0], *out.shape)
 
     def factor_rows(self, squares: DeviceBatch, count: int, least_pivot: float) -> None:
         size, launch = squares.shape[0], self.runtime.launch

@@ -133,7 +133,14 @@ class CudaDriver(Driver):
             )
         # Hopper's own matrix instructions are only in the target with an `a`.
         arch = "sm_90a" if target.name == "sm_90" else target.name
-        return [f"-arch={arch}", "-std=c++17", "--fmad=false", "--ptxas-options=-v"]
+        # Without the first, NVRTC 13.0 takes a lambda with an `auto` parameter for host code.
+        return [
+            "-default-device",
+            f"-arch={arch}",
+            "-std=c++17",
+            "--fmad=false",
+            "--ptxas-options=-v",
+        ]
 
     def compile(self, source: str, options: list[str]) -> tuple[bytes, str]:
         program = self._rtc("nvrtcCreateProgram", source.encode(), b"kernel.cu", 0, [], [])

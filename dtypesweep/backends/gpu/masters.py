@@ -1,6 +1,7 @@
 """Master weights on the device, kept while they fit, so that a sweep uploads them only once.
 
-A large preset's are drawn there whenever they are needed, which is quicker still.
+A large preset's are drawn there whenever they are needed, which is quicker still. Those that are
+reordered or scaled are made there too, from the ones that they derive from.
 """
 
 import itertools
@@ -16,11 +17,11 @@ from dtypesweep.arrays import WORD_MASK, Array
 from dtypesweep.backends.gpu.driver import OutOfMemory
 from dtypesweep.backends.gpu.layout import DeviceTensor, Key, ceil_div
 from dtypesweep.backends.gpu.plans import Plan
-from dtypesweep.backends.gpu.runtime import Runtime
+from dtypesweep.backends.gpu.runtime import Operand, Runtime
 from dtypesweep.backends.gpu.source import Program
 from dtypesweep.formats.codec import MatrixSource
 from dtypesweep.parallel import LARGE_BLOCK_ELEMENTS, row_blocks, thread_map
-from dtypesweep.spec.master import MasterTensor
+from dtypesweep.spec.master import Derivation, MasterTensor
 from dtypesweep.spec.seeded import Numbers
 
 _SHARE_OF_FREE_MEMORY = 0.45
@@ -29,7 +30,13 @@ _UPLOAD_ELEMENTS = 24 * LARGE_BLOCK_ELEMENTS
 _READ_WHOLE_ELEMENTS, _READ_AHEAD_ELEMENTS = 1 << 23, 1 << 27
 # Smaller matrices upload faster than they encode.
 _LEAST_KEPT_BYTES = 1 << 18
-_DRAWN_BY_A_BLOCK, _MOST_DRAWING_BLOCKS = 1 << 12, 1 << 11
+_MADE_BY_A_BLOCK, _MOST_MAKING_BLOCKS = 1 << 12, 1 << 11
+
+
+def _uploaded(source: MatrixSource) -> MatrixSource:
+    while isinstance(source, MasterTensor) and isinstance(source.origin, Derivation):
+        source = source.origin.base
+    return source
 
 
 class Masters:
@@ -44,7 +51,7 @@ class Masters:
         self._read_ahead: dict[MatrixSource, Array] = {}
 
     def announce(self, sources: Iterable[MatrixSource]) -> None:
-        small = (source for source in sources if math.prod(source.shape) <= _READ_WHOLE_ELEMENTS)
+        small = (k for k in map(_uploaded, sources) if math.prod(k.shape) <= _READ_WHOLE_ELEMENTS)
         self._coming, self._read_ahead = [k for k in small if k not in self._kept], {}
 
     def _upload(self, source: MatrixSource, out: DeviceTensor) -> None:
@@ -66,8 +73,8 @@ class Masters:
         if tensor := self._kept.get(source) or self._held.get(source):
             return tensor
         rows, columns = source.shape
-        if isinstance(source, MasterTensor) and source.numbers:
-            self._draw(source, source.numbers, tensor := self._runtime.empty(rows, columns))
+        if isinstance(source, MasterTensor) and source.origin:
+            self._make(source, source.origin, tensor := self._runtime.empty(rows, columns))
             return self._hold(source, tensor)
         # Any other source, such as a sample of rows, is soon gone.
         kept = isinstance(source, MasterTensor) and self._reserve(4 * rows * columns)
@@ -83,12 +90,21 @@ class Masters:
         self._runtime.memory.on_scope_end(partial(self._held.pop, source))
         return self._held.setdefault(source, tensor)
 
-    def _draw(self, source: MasterTensor, numbers: Numbers, out: DeviceTensor) -> None:
-        runtime, key = self._runtime, Key(numbers.key & WORD_MASK, numbers.key >> 64)
-        blocks = min(ceil_div(source.size, _DRAWN_BY_A_BLOCK), _MOST_DRAWING_BLOCKS)
+    def _operands(self, origin: Numbers | Derivation) -> tuple[Operand, ...]:
+        if isinstance(origin, Numbers):
+            return Key(origin.key & WORD_MASK, origin.key >> 64), origin.is_normal, origin.factor
+        places = origin.row_places, origin.column_places
+        vectors = *places, origin.row_factors, origin.column_factors
+        uploaded = [None if vector is None else self._runtime.upload(vector) for vector in vectors]
+        return self.fetch(origin.base), *uploaded
+
+    def _make(self, source: MasterTensor, origin: Numbers | Derivation, out: DeviceTensor) -> None:
+        runtime = self._runtime
+        blocks = min(ceil_div(source.size, _MADE_BY_A_BLOCK), _MOST_MAKING_BLOCKS)
+        kernel = "draw_weights" if isinstance(origin, Numbers) else "derive_weights"
         with runtime.memory.scope():
-            plan, ends = Plan(Program.of("draw_weights"), blocks, 256), runtime.empty(blocks, 2)
-            runtime.launch(plan, key, numbers.is_normal, numbers.factor, out, *out.shape, ends)
+            plan, ends = Plan(Program.of("make_weights"), blocks, 256), runtime.empty(blocks, 2)
+            runtime.launch(plan, *self._operands(origin), out, *out.shape, ends, kernel=kernel)
             if not source.knows_extremes:
                 depth, height = runtime.get(ends.address, ends.shape, np.float32).max(0).tolist()
                 source.note_extremes(-depth, height)

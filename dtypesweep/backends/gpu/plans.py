@@ -17,6 +17,7 @@ CHUNK = 32
 _CHUNKED_STATES = range(33, 257)
 # A scan on matrix cores, to the program that does the part of it that needs no state.
 PREPARED_BY = {"scan_chunks": "prepare_chunks", "delta_chunks": "prepare_delta"}
+COARSE_GRAM = Program.of("coarse_gram")
 _LANE_STATES = 4
 # Of one processor.
 _SIMDS = 4

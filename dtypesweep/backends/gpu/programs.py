@@ -9,6 +9,7 @@ from dtypesweep.backends.gpu.linear_plans import BlockPlan, Product
 from dtypesweep.backends.gpu.source import Program
 from dtypesweep.backends.shapes import (
     AttentionShape,
+    CoarseGramShape,
     ConvShape,
     EmbedShape,
     EncodeShape,
@@ -78,6 +79,8 @@ def programs_for(
                 programs.append(plans.rounded_scan(storage, states, 1).program)
             case AttentionShape(head_width, queries):
                 programs.append(plans.attention(head_width, queries, 1, 1, 1).program)
+            case CoarseGramShape(own) if target.matrix_cores and (own or kernels) != "portable":
+                programs.append(plans.COARSE_GRAM)
             case str(name):
                 programs.append(Program.of(name))
     return list(dict.fromkeys(programs))

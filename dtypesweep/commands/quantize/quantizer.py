@@ -82,7 +82,7 @@ class Quantizer:
         self._master = job.writer.master
         # Calibration and probing see the master as the file holds it, with no overrides.
         as_stored = replace(workload, recipe=Recipe(self._master))
-        self._calibrator = Calibrator(backend, as_stored, on_progress, saved, job.has_choices)
+        self._calibrator = Calibrator(backend, as_stored, on_progress, saved)
         self._saved, self._rounded = saved, SavedMatrices(saved)
         self._runner = workload.evaluator(backend, verify)
         self._runner.expect([])

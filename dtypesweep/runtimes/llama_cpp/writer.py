@@ -72,8 +72,18 @@ def _joined(parts: list[tuple[Encoded, Array]]) -> Encoded:
     )
 
 
-def _write_tensor(writer: gguf.GGUFWriter, pieces: list[Array]) -> None:
-    writer.write_tensor_data(np.concatenate(pieces))
+def _write_matrices(writer: gguf.GGUFWriter, parts: list[tuple[Encoded, Array]]) -> None:
+    """Writes these rows of each matrix as one tensor."""
+    first, rows = parts[0]
+    at_once = max(1, _WEIGHTS_AT_ONCE // first.shape[1])
+    if len(rows) > at_once:
+        pieces = [
+            [(matrix, own[span])] for matrix, own in parts for span in spans(len(own), at_once)
+        ]
+    else:
+        pieces = [parts[span] for span in spans(len(parts), at_once // len(rows))]
+    blocks = thread_map(lambda piece: ggml_bytes(_joined(piece)), pieces)
+    writer.write_tensor_data(np.concatenate(blocks))
 
 
 def _in_whole_blocks(storage: Storage, columns: int) -> Storage:
@@ -218,26 +228,18 @@ class GgufWriter(Writer):
         values: Array = self._tensors[name].read().reshape(spec.shape)[rows]
         return -np.exp(values) if spec.role == "a_log" else values
 
-    def _pieces(self, tensor: GgufTensor, storages: Storages, encode: Encode) -> list[Array]:
-        names, rows = zip(*tensor.parts, strict=True)
-        if names[0] not in self._deciders:
-            return [*map(self._unswept, names, rows)]
-        matrices = encode([self._tensors[name] for name in names], self._storage(tensor, storages))
-        parts = [*zip(matrices, rows, strict=True)]
-        at_once = max(1, _WEIGHTS_AT_ONCE // tensor.shape[-1])
-        if len(rows[0]) > at_once:
-            pieces = [
-                [(matrix, own[span])] for matrix, own in parts for span in spans(len(own), at_once)
-            ]
-        else:
-            pieces = [parts[span] for span in spans(len(parts), at_once // len(rows[0]))]
-        return thread_map(lambda piece: ggml_bytes(_joined(piece)), pieces)
-
     def write(self, path: Path, storages: Storages, encode: Encode) -> list[Path]:
         # The package logs a warning if it is given a limit that the file is within.
         part_bytes = _PART_BYTES if self.size(storages) > _PART_BYTES else 0
         with self._writer(path, part_bytes) as writer, one_behind() as start:
             self._begin(writer, storages)
             for tensor in self._layout.values():
-                start(partial(_write_tensor, writer, self._pieces(tensor, storages, encode)))
+                names, rows = zip(*tensor.parts, strict=True)
+                if names[0] in self._deciders:
+                    sources = [self._tensors[name] for name in names]
+                    matrices = encode(sources, self._storage(tensor, storages))
+                    start(partial(_write_matrices, writer, [*zip(matrices, rows, strict=True)]))
+                else:
+                    values = np.concatenate([*map(self._unswept, names, rows)])
+                    start(partial(writer.write_tensor_data, values))
         return writer.format_shard_names(path)

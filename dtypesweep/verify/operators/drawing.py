@@ -40,17 +40,26 @@ def _make_weights(case: Case, random: Generator) -> Arrays:
     return {"seed": random.integers(1 << 62, size=1)}
 
 
+def _derived(tensor: MasterTensor, arrays: Arrays) -> MasterTensor:
+    random, (rows, columns) = np.random.default_rng(arrays["seed"]), tensor.shape
+    tensor = tensor.reordered(random.permutation(rows if rows > 1 else columns))
+    tensor = tensor.with_columns(random.permutation(columns))
+    return tensor.scaled(normal(random, rows if rows > 1 else columns))
+
+
 def _run_weights(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output]:
     """The reference is NumPy's Philox, which the host draws from."""
     backend, shape = memory.backend, (*case.take("rows columns"),)
-    if not backend.draws_weights:
+    if not backend.makes_weights:
         raise Skipped("this backend has the host draw them, which would be compared with itself")
     distribution = Numbers.normal if case.sizes["normal"] else Numbers.uniform
     numbers = distribution(int(arrays["seed"][0]), "check", 0.3)
     hosts = MasterTensor.drawn("weights", shape, numbers, keep=False)
     # Whatever the backend leaves to the host then comes out as zeros.
     ours = MasterTensor.of("weights", np.zeros(shape))
-    ours.numbers = numbers
+    ours.origin = numbers
+    if case.sizes.get("derived"):
+        hosts, ours = (_derived(tensor, arrays) for tensor in (hosts, ours))
     expected, drawn = hosts.read(), backend.read(backend.calibration.fetch(ours, ALL))
     extremes = np.array(ours.extremes), np.array(hosts.extremes)
     return [
@@ -71,8 +80,14 @@ WEIGHTS = Operator(
     make=_make_weights,
     run=_run_weights,
     cases=cases_of(
-        "preset", "rows columns normal", (1, 1, False), (67, 131, False), (67, 131, True)
+        "preset",
+        "rows columns normal derived",
+        (1, 1, False),
+        (67, 131, False),
+        (67, 131, True),
+        (1, 37, True, True),
+        (67, 131, True, True),
     ),
-    shapes=["draw_weights"],
+    shapes=["make_weights"],
     is_compiled=False,
 )

@@ -1,10 +1,14 @@
-"""The sums that measure a model and calibrate it: `score`, `gram` and `columns`."""
+"""The sums that measure a model and calibrate it: `score`, the grams and `columns`."""
 
+from dataclasses import replace
+
+import ml_dtypes
 import numpy as np
 from numpy.random import Generator
 
 from dtypesweep.backends.calibration import Batch
 from dtypesweep.backends.operators import PROBES
+from dtypesweep.backends.shapes import CoarseGramShape
 from dtypesweep.reference import calibration as reference_calibration
 from dtypesweep.reference import operators as reference
 from dtypesweep.verify.case import Arrays, Case, cases_of, normal
@@ -50,6 +54,18 @@ def _run_gram(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output]
     return [Output("out", memory.backend.read(out.whole), np.vstack(expected))]
 
 
+def _run_coarse_gram(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output]:
+    backend, is_symmetric = memory.backend, case.sizes.get("symmetric")
+    names = "left", "left" if is_symmetric else "right"
+    total = arrays["sum"] + arrays["sum"].T if is_symmetric else arrays["sum"]
+    rounding = ml_dtypes.bfloat16 if backend.kernels == "matrix" else np.float32
+    left, right = (arrays[name].astype(rounding).astype(np.float32) for name in names)
+    expected = reference.linear(left.T, right.T, residual=total)
+    inputs, out = {name: memory.input(arrays[name]) for name in names}, memory.state(total)
+    backend.calibration.coarse_gram(inputs[names[0]], inputs[names[1]], out)
+    return [Output("out", backend.read(out), expected)]
+
+
 def _make_columns(case: Case, random: Generator) -> Arrays:
     x, other = normal(random, 2, *case.take("tokens columns"))
     # Float32 could not hold these squares.
@@ -87,6 +103,24 @@ GRAM = Operator(
         (131, 270, 270, 2, -1, True),
     ),
     shapes=["gram"],
+)
+COARSE_GRAM = Operator(
+    name="coarse_gram",
+    make=_make_gram,
+    run=_run_coarse_gram,
+    cases=[
+        replace(case, kernels=kernels)
+        for kernels in ("portable", "matrix")
+        for case in cases_of(
+            "coarse_gram",
+            "tokens rows columns symmetric",
+            (1, 1, 1),
+            (37, 65, 130),
+            (1025, 131, 33),
+            (70, 270, 270, True),
+        )
+    ],
+    shapes=["gram", CoarseGramShape("matrix")],
 )
 COLUMNS = Operator(
     name="columns",
