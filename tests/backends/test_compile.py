@@ -16,7 +16,6 @@ KERNELS |= {"zero_view", "gram", "activate", "scale_add", "take_rows", "add_rows
 KERNELS |= {"append_to_cache", "attention", "finish_attention", "scan_step", "linear_and_scan"}
 KERNELS |= {"round_to_blocks", "round_to_floats", "linear_batch", "sort_pairs", "add_experts"}
 KERNELS |= {"router_logit", "router_tile", "encode_blocks", "copy_stream", "draw_weights"}
-KERNELS |= {"derive_weights", "round_operand", "coarse_gram"}
 KERNELS |= {"draw_tokens", "column_sums", "factor_corner", "factor_rows", "take_columns"}
 KERNELS |= {
     "round_columns",
@@ -25,9 +24,10 @@ KERNELS |= {
     "delta_step",
     "sigmoid_gate",
     "round_by_token",
+    "derive_weights",
 }
 MATRIX_KERNELS = {"linear_matrix", "split_inputs", "scan_chunks", "split_chunks", "chunk_steps"}
-MATRIX_KERNELS |= {"prepare_delta", "delta_chunks"}
+MATRIX_KERNELS |= {"prepare_delta", "delta_chunks", "round_operand", "coarse_gram"}
 # Waves on a SIMD, by the width of a wave. Two blocks of linear_tiled are 2 waves of 64 or 8 of 32.
 LEAST_OCCUPANCY = {
     64: {"linear_vector": 2, "linear_tiled": 2, "linear_matrix": 2, "scan": 2},
