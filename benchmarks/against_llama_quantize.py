@@ -2,24 +2,30 @@
 
 llama-quantize is given an importance matrix from the calibration text. Our file is no larger than
 its file, and calibrates on text that the model writes, unless --same-calibration is given.
-The last column is the KL that our own report gives for our file, on the same windows.
+"Reported" is the KL that our own report gives for our file, on the same windows. The speeds are
+llama-bench's tokens a second in decoding: medians of turns, since a machine's speed drifts.
 """
 
 import argparse
 import json
 import re
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+from dtypesweep.parallel import core_count
+
 WINDOW = 128
 # Build 8646 gives larger batches to MKL in float32, which would hide its rounding of activations.
 BATCH = 16
 # A short run can lose its last lines as it exits.
 ATTEMPTS = 20
+TURNS = 5
+TYPES = "Q4_K_M,IQ4_XS,IQ3_M,IQ3_XXS,IQ2_M,IQ2_XXS"
 
 
 def run(*command: object) -> str:
@@ -60,6 +66,12 @@ def compare(options: argparse.Namespace, folder: Path) -> None:
                 return float(found[1])
         sys.exit(f"llama-perplexity gave no KL for {path.name}")
 
+    def speed(path: Path) -> float:
+        threads = "-t", core_count()
+        output = llama("bench", "-m", path, *threads, "-p", 0, "-n", 128, "-r", 3, "-o", "jsonl")
+        row = next(json.loads(line) for line in output.splitlines() if line.startswith("{"))
+        return float(statistics.median(row["samples_ts"]))
+
     master, importance = folder / "float32.gguf", folder / "imatrix.gguf"
     ours(master, "--dtype", "float32")
     llama("perplexity", "-m", master, "-f", options.text, *scored)
@@ -70,7 +82,7 @@ def compare(options: argparse.Namespace, folder: Path) -> None:
     calibration = ("--calibration", options.calibration) if options.same_calibration else ()
 
     theirs_and_ours = "Its bytes | Its KL | Its time | Our bytes | Our KL | Ratio | Our time"
-    print(f"| llama-quantize | {theirs_and_ours} | Reported |\n{'|---' * 9}|")
+    print(f"| llama-quantize | {theirs_and_ours} | Reported | Its speed | Ours |\n{'|---' * 11}|")
     for kind in options.types.split(","):
         theirs, mixed = folder / f"{kind}.gguf", folder / f"ours-{kind}.gguf"
         start = time.perf_counter()
@@ -81,6 +93,8 @@ def compare(options: argparse.Namespace, folder: Path) -> None:
         cells = [f"{theirs.stat().st_size:,}", f"{their_kl:.3g}", f"{their_seconds:.0f} s"]
         cells += [f"{mixed.stat().st_size:,}", f"{our_kl:.3g}", f"{our_kl / their_kl:.2f}×"]
         cells += [f"{seconds:.0f} s", f"{reported:.3g}"]
+        turns = [(speed(theirs), speed(mixed)) for _ in range(TURNS)]
+        cells += [f"{statistics.median(side):.0f}" for side in zip(*turns, strict=True)]
         print(f"| {kind} | {' | '.join(cells)} |", flush=True)
 
 
@@ -89,7 +103,7 @@ def main() -> None:
     parser.add_argument("model", help="a checkpoint's path, or a hub id")
     parser.add_argument("text", help="the text to judge on")
     parser.add_argument("calibration", help="another text, for the importance matrix")
-    parser.add_argument("--types", default="Q4_K_M,Q3_K_M,Q2_K")
+    parser.add_argument("--types", default=TYPES)
     parser.add_argument(
         "--chunks", type=int, default=32, help=f"windows of {WINDOW} tokens to judge on"
     )

@@ -40,7 +40,8 @@ def log_probabilities(folder: str | Path, windows: torch.Tensor) -> torch.Tensor
 
 def with_llm_compressor(options: argparse.Namespace, bits: int, folder: Path) -> None:
     """It runs in float32, since bfloat16 is many times slower on most processors."""
-    count = windows_wanted(load_master(options.model, headers_only=True).architecture)
+    architecture = load_master(options.model, headers_only=True).architecture
+    count = windows_wanted(architecture, carries_errors=True)
     windows = windows_of(options.model, options.calibration, count)
     samples = Dataset.from_dict({"input_ids": windows, "attention_mask": torch.ones_like(windows)})
     weights = {"num_bits": bits, "strategy": "group", "group_size": options.group}

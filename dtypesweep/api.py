@@ -212,6 +212,7 @@ def quantize(
     mtp: bool = True,
     runtime: str = LLAMA_CPP,
     scale: str | None = None,
+    calibration_tokens: int | None = None,
 ) -> QuantizeReport:
     """Writes a file for one of `max_size`, `max_kl` and `dtype`, and measures it.
 
@@ -228,7 +229,7 @@ def quantize(
         source=Source(model=model, revision=revision, tokenizer=tokenizer, seed=seed),
         scoring=Scoring(text=text, seq_len=seq_len, batch=batch, max_tokens=max_tokens),
         rounding=Rounding(scale=scale, fit=fit, overrides=overrides),
-        calibrating=Calibrating(text=calibration),
+        calibrating=Calibrating.to_quantize(fit, calibration, calibration_tokens),
     )
     check_budget(Budget(), request, verify)
     saving = job.Saving(save=save, runtime=runtime, activations=activations, mtp=bool(mtp))

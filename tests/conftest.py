@@ -65,9 +65,10 @@ def backend(request):
 
 @pytest.fixture
 def brief_calibration(monkeypatch):
-    """Calibrates on 16 windows, and scores a sample of 2, where the product takes 128 and 32."""
+    """Calibrates on 16 windows, and scores a sample of 2, where the product takes 512 and 32."""
     monkeypatch.setattr("dtypesweep.inputs.calibration._LEAST_TOKENS", 2048)
     monkeypatch.setattr("dtypesweep.inputs.calibration._TOKENS_PER_INPUT", 0)
+    monkeypatch.setattr("dtypesweep.inputs.calibration._MOST_CARRYING_TOKENS", 0)
     monkeypatch.setattr("dtypesweep.rounding.probes._PROBE_WINDOWS", 2)
     monkeypatch.setattr("dtypesweep.commands.quantize.quantizer._SCORED_SAMPLE_TOKENS", 256)
 

@@ -1,11 +1,13 @@
 """The operators that calibrate a model and round it: sampling, sums, factors and GPTQ's steps."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Generic, Self
 
 from dtypesweep.arrays import Array
 from dtypesweep.backends.operators import T
+from dtypesweep.formats.codebooks import Codebook
 from dtypesweep.formats.codec import MatrixSource
 from dtypesweep.formats.elements import Element
 
@@ -45,6 +47,17 @@ class Batch(Generic[T]):
     def members(self, which: slice) -> Self:
         whole = self.whole[which.start * self.height : which.stop * self.height, :]
         return type(self)(whole, which.stop - which.start, self.visible)
+
+
+class Resident(Generic[T]):
+    """Weights on a backend that stand for a master's, with its range and so its tensor scale."""
+
+    def __init__(self, master: MatrixSource, tensor: T, read: Callable[[T], Array]) -> None:
+        self.name, self.shape, self.extremes = master.name, master.shape, master.extremes
+        self.tensor, self._read = tensor, read
+
+    def read(self, rows: slice) -> Array:
+        return self._read(self.tensor[rows, :])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +124,15 @@ class GenericCalibrationOperators(ABC, Generic[T]):
     @abstractmethod
     def round_columns(self, element: Element, columns: Columns[T]) -> None:
         """Rounds each in turn, moved by all that pulls it over its own entry of `coupling`."""
+
+    @abstractmethod
+    def round_vectors(self, book: Codebook, columns: Columns[T], is_first_pass: bool) -> None:
+        """Rounds each eight columns in turn. `codes` has a row for each eight.
+
+        Each of the eight is moved as by `round_columns`, with those before it left unrounded. An
+        error costs its entry of `coupling`, or in the first pass that squared. In later passes, a
+        code is replaced only by one that lowers errorsᵀ × coupling × errors + 2 errorsᵀ × pulls.
+        """
 
     @abstractmethod
     def pack_codes(self, codes: T, places: T, bits: int) -> Array:

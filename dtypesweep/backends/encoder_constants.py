@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from dtypesweep.formats import fit, search
+from dtypesweep.formats import codebooks, fit, search
 from dtypesweep.formats.elements import Element
 from dtypesweep.formats.storage import Storage
 
@@ -19,6 +19,10 @@ def _floats(values: Iterable[float]) -> str:
     return _listed(f"{float(np.float32(value)).hex()}f" for value in values)
 
 
+def for_element(element: Element) -> Definitions:
+    return {"FORMAT": element.device_type, **element.device_definitions}
+
+
 def for_nearest(element: Element) -> Definitions:
     low, high = element.extreme_levels
     return {"LOWEST_LEVEL": str(low), "HIGHEST_LEVEL": str(high)}
@@ -31,10 +35,20 @@ def for_ranges() -> Definitions:
 
 def for_blocks(storage: Storage) -> Definitions:
     element, scaling = storage.element, storage.scaling
-    return for_nearest(element) | {
-        "BLOCK": scaling.block,
-        "REFINEMENTS": search.REFINEMENTS,
-        "ENDS": _floats(search.scale_ends(element) or [0]),
-        "STARTS": _listed(map(_floats, search.affine_starts(element))),
-        "NEIGHBOURS": _listed(scaling.neighbours),
-    }
+    common: Definitions = {"BLOCK": scaling.block, "NEIGHBOURS": _listed(scaling.neighbours)}
+    if isinstance(element, codebooks.Codebook):
+        return common | {
+            "GUESS_DIVISORS": _floats(element.guess_divisors),
+            "LARGEST_GUESS": codebooks.LARGEST_GUESS,
+            "FINENESS": codebooks.FINENESS,
+            "LARGEST_SIZE": codebooks.LARGEST_SIZE,
+        }
+    return (
+        common
+        | for_nearest(element)
+        | {
+            "REFINEMENTS": search.REFINEMENTS,
+            "ENDS": _floats(search.scale_ends(element) or [0]),
+            "STARTS": _listed(map(_floats, search.affine_starts(element))),
+        }
+    )

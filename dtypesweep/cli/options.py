@@ -69,7 +69,7 @@ def _overrides(
 
 
 def dtypes(
-    default: str = "all", what: str = "Dtypes, `all` (the 34), `extended` or `gguf`."
+    default: str = "all", what: str = "Dtypes, `all` (the 34), `extended`, `gguf` or `iq`."
 ) -> Decorator:
     shown: dict[str, Any] = {"metavar": "NAME[,NAME...]"}
     shown["help"] = f"{what} Repeatable.  [default: {default}]"

@@ -56,6 +56,12 @@ def _keep_reports_out(chosen: dict[str, Any], is_ladder: bool) -> None:
 @options.activations("the runtime's")
 @options.source(None)
 @options.fitting("gptq")
+@click.option(
+    "--calibration-tokens",
+    type=int,
+    metavar="N",
+    help="How much text to calibrate on.  [default: by the model's size]",
+)
 @options.place
 @options.verify
 @options.output
@@ -82,7 +88,9 @@ def quantize(**chosen: Any) -> None:
         _keep_reports_out(chosen, goal.is_ladder)
     reporter = Reporter(chosen | {"save": None} if goal.is_ladder or saves_folder else chosen)
     backend_request = reporter.backend_request()
-    request = WorkloadRequest.of(chosen, Calibrating(text=chosen["calibration"]))
+    text, tokens = chosen["calibration"], chosen["calibration_tokens"]
+    calibrating = Calibrating.to_quantize(chosen["fit"], text, tokens)
+    request = WorkloadRequest.of(chosen, calibrating)
     job = prepare(request, goal, saving)
     reporter.protect(job.files)
     work = partial(command.quantize, job, backend_request, chosen["verify"], reporter.on_stage)

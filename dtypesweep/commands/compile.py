@@ -20,7 +20,8 @@ from dtypesweep.verify.verdict import Status
 _PROCESSORS = 128
 # The smallest program, which belongs to no operator: it measures bandwidth.
 _STREAM = "stream"
-_IMPLIED_BY_DTYPE = {"FORMAT", "SCALING", *for_ranges(), *for_blocks(Storage.of("q4_0"))}
+_IMPLIED_BY_DTYPE = {"FORMAT", "SCALING", "CODEBOOK", *for_ranges()}
+_IMPLIED_BY_DTYPE |= {*for_blocks(Storage.of("q4_0")), *for_blocks(Storage.of("iq2_s"))}
 
 
 @dataclass(kw_only=True)

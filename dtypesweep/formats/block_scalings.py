@@ -15,18 +15,18 @@ from dtypesweep.formats.search import GroupSearch, reciprocal
 _LARGEST_HALF = float(np.finfo(np.float16).max)
 
 
-def _half_words(*values: Array) -> Array:
+def half_words(*values: Array) -> Array:
     """Gives [values' length, how many were given] float16 values, as their bits."""
     stacked = np.clip(np.stack(values, axis=1), -_LARGEST_HALF, _LARGEST_HALF)
     words: Array = stacked.astype("<f2").view("<u2")
     return words
 
 
-def _half_values(words: Array) -> Array:
+def half_values(words: Array) -> Array:
     return words.view("<f2").astype(np.float32)
 
 
-class _HalfWords(Scaling):
+class HalfWords(Scaling):
     def word_type(self, element: Element) -> np.dtype[np.generic]:
         return np.dtype("<u2")
 
@@ -35,7 +35,7 @@ class _HalfWords(Scaling):
 
 
 @dataclass(frozen=True)
-class HalfScale(_HalfWords):
+class HalfScale(HalfWords):
     """32 weights share a float16 scale, and if they are unsigned, a float16 offset."""
 
     offset: bool = False
@@ -65,13 +65,13 @@ class HalfScale(_HalfWords):
             offset = weights.min(0)
             scale = (weights.max(0) - offset) / np.float32(high)
             levels = np.trunc((weights - offset) * reciprocal(scale) + np.float32(0.5))
-            return levels, _half_words(scale, offset)
+            return levels, half_words(scale, offset)
         if element.bits == 8:
             scale = np.abs(weights).max(0) / np.float32(high)
-            return round_away(weights * reciprocal(scale)), _half_words(scale)
+            return round_away(weights * reciprocal(scale)), half_words(scale)
         scale = groups.extreme() / np.float32(low)
         levels = np.trunc(weights * reciprocal(scale) + np.float32(0.5 - low)) + np.float32(low)
-        return levels, _half_words(scale)
+        return levels, half_words(scale)
 
     def quantise(self, element: Element, rows: Array, fitting: Fitting) -> tuple[Array, Scales]:
         groups = GroupSearch(element, rows, self.block, fitting.importance)
@@ -80,18 +80,18 @@ class HalfScale(_HalfWords):
             codes = element.nearest(levels).T
         else:
             found = groups.scale_and_offset(math.inf) if self.offset else (groups.scale(),)
-            words = _half_words(*found)
-            codes = groups.codes(*_half_values(words).T)
+            words = half_words(*found)
+            codes = groups.codes(*half_values(words).T)
         return codes.reshape(rows.shape), Scales(words.reshape(len(rows), -1))
 
     def affine(self, element: Element, scales: Scales) -> tuple[Array, Array | None]:
         assert scales.words is not None
-        values = _half_values(scales.words)
+        values = half_values(scales.words)
         return (values[:, 0::2], values[:, 1::2]) if self.offset else (values, None)
 
 
 @dataclass(frozen=True)
-class TwoLevel(_HalfWords):
+class TwoLevel(HalfWords):
     """A group's scale is a small integer times its block's float16, and so is minus its offset.
 
     Where there is no offset, the integer is signed.
@@ -153,10 +153,10 @@ class TwoLevel(_HalfWords):
         blocks = values.reshape(-1, self._groups)
         place = np.abs(blocks).argmax(1) if low else blocks.argmax(1)
         wanted = np.take_along_axis(blocks, place[:, None], 1)[:, 0] / np.float32(low or high)
-        words = _half_words(wanted)[:, 0]
+        words = half_words(wanted)[:, 0]
         # A unit that was rounded down, as a subnormal can be by much, could not reach the extreme.
-        words += np.abs(_half_values(words)) < np.minimum(np.abs(wanted), _LARGEST_HALF)
-        unit = _half_values(words).repeat(self._groups)
+        words += np.abs(half_values(words)) < np.minimum(np.abs(wanted), _LARGEST_HALF)
+        unit = half_values(words).repeat(self._groups)
         counts = np.rint(values * reciprocal(unit))
         return unit, [np.clip(counts + step, low, high) for step in self.neighbours]
 
@@ -180,7 +180,7 @@ class TwoLevel(_HalfWords):
         integers = counts.astype(np.int16) & ((1 << self.scale_bits) - 1)
         entries = integers[0] | (integers[1] << self.scale_bits if self.offset_bits else 0)
         stream = pack(entries.astype("<u2" if self._entry_bits > 8 else "u1"), self._entry_bits)
-        halves = _half_words(*(unit[:: self._groups] for unit in units))
+        halves = half_words(*(unit[:: self._groups] for unit in units))
         words = np.hstack([halves, stream.view("<u2").reshape(len(halves), -1)])
         codes = groups.codes(*affine(counts))
         return codes.reshape(rows.shape), Scales(words.reshape(len(rows), -1))
@@ -188,7 +188,7 @@ class TwoLevel(_HalfWords):
     def affine(self, element: Element, scales: Scales) -> tuple[Array, Array | None]:
         assert scales.words is not None
         halves, scale_counts, offset_counts = self.fields(scales.words)
-        units, shape = _half_values(halves), (len(scales.words), -1)
+        units, shape = half_values(halves), (len(scales.words), -1)
         offsets = (-(units[:, 1:] * offset_counts)).reshape(shape) if self.offset_bits else None
         return (units[:, :1] * scale_counts).reshape(shape), offsets
 

@@ -106,9 +106,9 @@ def scales_of(encoded: Encoded, rows: slice) -> Scales:
 
 def _values(storage: Storage, codes: Array, scales: Scales) -> Array:
     factors, offsets = storage.scaling.affine(storage.element, scales)
-    parts = []
-    for groups, part in by_group(codes, storage.group_width(codes.shape[1])):
-        parts.append(values := storage.element.levels(part))
+    parts, levels = [], storage.scaling.as_levels(storage.element, codes, scales)
+    for groups, values in by_group(levels, storage.group_width(codes.shape[1])):
+        parts.append(values)
         # Only codes and scales that the encoder never writes can overflow.
         with np.errstate(over="ignore"):
             if factors is not None:

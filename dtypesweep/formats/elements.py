@@ -83,6 +83,11 @@ class Element(ABC):
         """Names the type in kernels/formats/elements.h."""
 
     @property
+    def device_definitions(self) -> dict[str, str]:
+        """Gives what that type needs to have defined."""
+        return {}
+
+    @property
     @abstractmethod
     def description(self) -> str: ...
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from dtypesweep.errors import InputError, suggest
 from dtypesweep.formats.block_scalings import Fp8Scale, HalfScale, TwoLevel
+from dtypesweep.formats.codebooks import Codebook, Records
 from dtypesweep.formats.elements import (
     Bfloat16,
     Binary,
@@ -103,11 +104,22 @@ GGUF = (
     DType("q2_k", Unsigned(2), (), TwoLevel(16, 4, 4), "iq4_nl"),
 )
 
+# Each has ggml's name; its entries, their width and the signs of eight weights; the weights that
+# share a multiplier, and its step; and the divisors of the first guess at a scale.
+_CODEBOOKS = (
+    Codebook("IQ3_S", 512, 4, 8, 32, 1, (31, 18.5)),
+    Codebook("IQ3_XXS", 256, 4, 7, 32, 1 / 4, (125, 78)),
+    Codebook("IQ2_S", 1024, 8, 8, 16, 1 / 8, (100, 60)),
+    Codebook("IQ2_XS", 512, 8, 7, 16, 1 / 8, (100, 60)),
+    Codebook("IQ2_XXS", 256, 8, 7, 32, 1 / 8, (68, 74)),
+)
+IQ = tuple(DType(b.ggml_name.lower(), b, (), Records(b), "iq4_nl") for b in _CODEBOOKS)
+
 # `all` and `extended` never change, so a new dtype goes here, and is chosen by its name.
 BY_NAME_ONLY: tuple[DType, ...] = (DType("nvfp4", Minifloat(2, 1, 1), (), Fp8Scale()),)
 
-DTYPES = STANDARD + EXTENDED + GGUF + BY_NAME_ONLY
-SETS = {"all": STANDARD, "extended": EXTENDED, "gguf": GGUF}
+DTYPES = STANDARD + EXTENDED + GGUF + IQ + BY_NAME_ONLY
+SETS = {"all": STANDARD, "extended": EXTENDED, "gguf": GGUF, "iq": IQ}
 _BY_NAME = {name: dtype for dtype in DTYPES for name in (dtype.name, *dtype.aliases)}
 
 

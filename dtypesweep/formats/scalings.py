@@ -103,6 +103,10 @@ class Scaling(ABC):
     def quantise(self, element: Element, rows: Array, fitting: Fitting) -> tuple[Array, Scales]:
         """Gives the rows' codes and scales. No row's depend on the other rows."""
 
+    def as_levels(self, element: Element, codes: Array, scales: Scales) -> Array:
+        """Gives a new float32 array, of what the scales multiply."""
+        return element.levels(codes)
+
     @abstractmethod
     def affine(self, element: Element, scales: Scales) -> tuple[Array | None, Array | None]:
         """Gives each group's scale and offset in float32, as [rows or 1, groups]."""

@@ -1,6 +1,7 @@
 """The text from which calibrated rounding learns what each matrix's inputs look like."""
 
 import hashlib
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,11 @@ from dtypesweep.spec.architecture import Architecture
 WINDOW = 128
 _LEAST_TOKENS = 1 << 14
 _TOKENS_PER_INPUT = 8
+# Carrying errors forward gains from more tokens, so a small model takes as many as keep tokens ×
+# weights within the first, up to the second.
+_CARRYING_WORK, _MOST_CARRYING_TOKENS = 2e11, 1 << 16
+# Rough Hessians take this share of the least tokens.
+_ROUGH_SHARE = 4
 # A stretch of this many tokens that two texts share is no accident.
 _SHARED_TOKENS = 32
 
@@ -21,9 +27,17 @@ def token_hash(tokens: Array) -> str:
     return hashlib.sha256(tokens.astype("<i4").tobytes()).hexdigest()[:16]
 
 
-def windows_wanted(architecture: Architecture) -> int:
-    widest = max(spec.shape[1] for spec in architecture.tensors.values() if spec.swept)
-    return max(_LEAST_TOKENS, _TOKENS_PER_INPUT * widest) // WINDOW
+def windows_wanted(architecture: Architecture, carries_errors: bool = False) -> int:
+    shapes = [spec.shape for spec in architecture.tensors.values() if spec.swept]
+    tokens = max(_LEAST_TOKENS, _TOKENS_PER_INPUT * max(columns for _, columns in shapes))
+    if carries_errors:
+        affordable = int(_CARRYING_WORK / sum(map(math.prod, shapes)))
+        tokens = max(tokens, min(affordable, _MOST_CARRYING_TOKENS))
+    return tokens // WINDOW
+
+
+def rough_windows(windows: Array, architecture: Architecture) -> Array:
+    return windows[:: max(1, _ROUGH_SHARE * len(windows) // windows_wanted(architecture))]
 
 
 @dataclass(frozen=True)
@@ -36,10 +50,16 @@ class Calibration:
     source: str | None = None
     # What knows how a text starts and ends, if the model has one.
     tokenizer: Tokenizer | None = None
+    # How many windows the model is to write.
+    windows: int = 0
 
     @property
     def prefix(self) -> tuple[int, ...]:
         return self.tokenizer.prefix if self.tokenizer else ()
+
+    @property
+    def token_count(self) -> int:
+        return self.windows * WINDOW if self.tokens is None else self.tokens.size
 
     @property
     def identity(self) -> str:

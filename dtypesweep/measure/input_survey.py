@@ -36,7 +36,7 @@ class InputErrors:
     errors: Array
 
 
-def _squared_errors(
+def squared_errors(
     backend: Backend, x: Tensor, rounding: ActivationFormat, factor: float = 1
 ) -> Array:
     with backend.scope():
@@ -65,13 +65,13 @@ class SurveyedInputs:
         self.largest = max(self.largest, largest := float(peaks.max()))
         if largest > _SAFE_INPUT:
             for rounding, factor in itertools.product(self.errors, (1, HEADROOM)):
-                if not np.isfinite(_squared_errors(backend, x, rounding, factor)).all():
+                if not np.isfinite(squared_errors(backend, x, rounding, factor)).all():
                     (self.overflowing if factor == 1 else self.nearly_overflowing).add(rounding)
         if self._tokens < _ERROR_TOKENS:
             self._tokens += x.shape[0]
             self.squares += squares
             for rounding, total in self.errors.items():
-                total += _squared_errors(backend, x, rounding)
+                total += squared_errors(backend, x, rounding)
 
     def named(self, name: str) -> Self:
         """Gives the same findings, for another matrix that takes these inputs."""

@@ -15,18 +15,12 @@ from dtypesweep.checkpoints.tokenizer import Tokenizer
 from dtypesweep.checkpoints.tokenizer_reader import read_tokenizer
 from dtypesweep.checkpoints.tokenizer_source import has_tokenizer
 from dtypesweep.errors import InputError, warn
-from dtypesweep.inputs.calibration import (
-    WINDOW,
-    Calibration,
-    choose_windows,
-    token_hash,
-    windows_wanted,
-)
+from dtypesweep.inputs.calibration import WINDOW, Calibration, choose_windows, token_hash
 from dtypesweep.inputs.text import read_text, text_windows
 from dtypesweep.measure import metrics
 from dtypesweep.measure.evaluate import Evaluator
 from dtypesweep.measure.language_evaluator import LanguageEvaluator
-from dtypesweep.measure.request import WorkloadRequest
+from dtypesweep.measure.request import Calibrating, WorkloadRequest
 from dtypesweep.measure.settings import Settings
 from dtypesweep.measure.workload import Workload, recipe_settings
 from dtypesweep.models.language import LanguageModel, Schedule, hidden_passes
@@ -94,11 +88,12 @@ class LanguageWorkload(Workload):
             inputs = text_windows(text, tokenizer, vocabulary, length, scoring.max_tokens)
         else:
             inputs = seeded.tokens(seed or 0, batch, length, vocabulary)
-        calibration = Calibration(None, int(seed or 0), tokenizer=tokenizer)
+        wanted = (request.calibrating or Calibrating()).windows(master.architecture)
+        calibration = Calibration(None, int(seed or 0), tokenizer=tokenizer, windows=wanted)
         if calibration_text and tokenizer:
             windows = text_windows(calibration_text, tokenizer, vocabulary, WINDOW, None)
-            scored, wanted = inputs if text else None, windows_wanted(master.architecture)
-            windows = choose_windows(windows, scored, wanted, str(calibration_path))
+            scored, name = inputs if text else None, str(calibration_path)
+            windows = choose_windows(windows, scored, wanted, name)
             calibration = replace(calibration, tokens=windows, source=str(calibration_path))
         settings: Settings = {
             **recipe_settings(recipe),

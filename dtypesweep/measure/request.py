@@ -8,7 +8,9 @@ from typing import Any, Self
 from dtypesweep.arguments import check_integer, check_path, check_seed, option
 from dtypesweep.errors import InputError
 from dtypesweep.formats.storage import check_fit, parse_scale
+from dtypesweep.inputs.calibration import WINDOW, windows_wanted
 from dtypesweep.inputs.text import STANDARD_INPUT
+from dtypesweep.spec.architecture import Architecture
 from dtypesweep.spec.smoke import LARGEST_WIDTH, SMOKE
 
 PathLike = str | os.PathLike[str]
@@ -77,9 +79,23 @@ class Rounding:
 class Calibrating:
     # With no text, the model writes its own.
     text: PathLike | None = None
+    # With no number, the model's size decides, and whether errors are carried forward.
+    tokens: int | None = None
+    carries_errors: bool = False
 
     def __post_init__(self) -> None:
         check_path("calibration", self.text)
+        check_integer("calibration_tokens", self.tokens, WINDOW, MOST_TOKENS)
+
+    def windows(self, architecture: Architecture) -> int:
+        if self.tokens is None:
+            return windows_wanted(architecture, self.carries_errors)
+        return int(self.tokens) // WINDOW
+
+    @classmethod
+    def to_quantize(cls, fit: str, text: PathLike | None, tokens: int | None) -> Self:
+        """A mix needs calibration whatever the fit."""
+        return cls(text=text, tokens=tokens, carries_errors=fit == "gptq")
 
     @classmethod
     def for_fit(cls, fit: str, text: PathLike | None) -> Self | None:

@@ -23,6 +23,7 @@ class Settings(TypedDict, total=False):
     # `text:` and a hash, or `seed:` and the seed of the sample.
     calibration: str
     # What only some commands have.
+    calibration_tokens: int
     verify: str
     dtype: str
     by: str

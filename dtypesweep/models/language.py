@@ -29,6 +29,10 @@ class Chunk:
     sequences: int
     fresh: bool = True
 
+    @property
+    def rows(self) -> slice:
+        return slice(self.start, self.stop)
+
 
 @dataclass(frozen=True)
 class Pass:

@@ -24,6 +24,11 @@ _HALVES = {"q8_0": 1, "q5_0": 1, "q4_0": 1, "iq4_nl": 1, "q5_1": 2, "q4_1": 2}
 # For 256 weights: the groups, and the bits of each one's scale and of its offset.
 _TWO_LEVELS = {"q6_k": (16, 8, 0), "q3_k": (16, 6, 0), "iq4_xs": (8, 6, 0)}
 _TWO_LEVELS |= {"q5_k": (8, 6, 6), "q4_k": (8, 6, 6), "q2_k": (16, 4, 4)}
+# For eight weights, the bits of each index and of the signs; the weights that share a multiplier;
+# and what a block's float16 is divided by.
+_CODEBOOKS: dict[str, tuple[tuple[int, ...], int, int, int]]
+_CODEBOOKS = {"iq3_s": ((9, 9), 8, 32, 1), "iq3_xxs": ((8, 8), 7, 32, 4)}
+_CODEBOOKS |= {"iq2_s": ((10,), 8, 16, 8), "iq2_xs": ((9,), 7, 16, 8), "iq2_xxs": ((8,), 7, 32, 8)}
 # fmt: off
 _TABLES: dict[str, list[float]] = {
     "binary": [1.0, -1.0],
@@ -142,8 +147,53 @@ def all_levels(names: Sequence[str], bits: int) -> Array:
     return np.unique(levels[np.isfinite(levels)])
 
 
+def _number(bits: Array) -> Array:
+    number: Array = bits @ 2 ** np.arange(bits.shape[-1], dtype=np.int32)
+    return number
+
+
+def codebook(name: str) -> Array:
+    """Gives the sizes of each entry, which are ggml's."""
+    kind = getattr(importlib.import_module("gguf.quants"), name.upper())
+    kind.init_grid()
+    sizes: Array = np.squeeze(kind.grid)
+    return sizes
+
+
+def _signed_sizes(name: str, code_bits: Array) -> Array:
+    """The last axis has a code's bits, and then its eight weights."""
+    widths = _CODEBOOKS[name][0]
+    *indices, signs = np.split(code_bits, np.cumsum(widths), -1)
+    sizes = np.concatenate([codebook(name)[_number(index)] for index in indices], -1)
+    if signs.shape[-1] == 7:
+        signs = np.concatenate([signs, signs.sum(-1, np.uint8, keepdims=True) % 2], -1)
+    return np.where(signs, -sizes, sizes)
+
+
+def signed_sizes(name: str, codes: Array) -> Array:
+    widths, sign_bits, _, _ = _CODEBOOKS[name]
+    return _signed_sizes(name, codes[..., None] >> np.arange(sum(widths) + sign_bits) & 1)
+
+
+def _by_codebook(name: str, stored: StoredBytes) -> Array:
+    assert stored.scales is not None
+    widths, sign_bits, group, divisor = _CODEBOOKS[name]
+    count = stored.shape[0] * stored.shape[1] // 32
+    blocks = stored.scales.reshape(count // 8, -1)
+    parts = stored.packed, blocks[:, 1:].copy().view(np.uint8)
+    records = np.hstack([np.unpackbits(p, bitorder="little").reshape(count, -1) for p in parts])
+    code_bits, count_bits = np.hsplit(records, [4 * (sum(widths) + sign_bits)])
+    sizes = _signed_sizes(name, code_bits.reshape(count, 4, -1)).reshape(len(blocks), -1, group)
+    multipliers = 2 * _number(count_bits.reshape(len(blocks), -1, 4)).astype(np.float32) + 1
+    scales = blocks[:, :1].copy().view(np.float16).astype(np.float32) / divisor * multipliers
+    weights: Array = sizes * scales[..., None]
+    return weights.reshape(stored.shape)
+
+
 def decode(stored: StoredBytes) -> Array:
     """level × scale + offset. The formats define each step in float32, so this is exact."""
+    if stored.names[0] in _CODEBOOKS:
+        return _by_codebook(stored.names[0], stored)
     rows, columns = stored.shape
     levels = _named_levels(stored.names, stored.packed, rows * columns)
     with np.errstate(over="ignore", invalid="ignore"):

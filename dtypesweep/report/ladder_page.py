@@ -19,7 +19,7 @@ from dtypesweep.runtimes import LLAMA_CPP
 _COPIED_FACTS = "license", "license_name", "license_link", "language", "pipeline_tag"
 _SEAL = "<!-- dtypesweep wrote this page, and replaces it only while it is unchanged: {} -->\n"
 _METHODS = {
-    "gptq": "by GPTQ, which makes up for each column's error in the columns after it",
+    "gptq": "by GPTQ, which makes up for each error in the columns and the matrices after it",
     "mse": "to nearest, with the scales of least squared error",
     "absmax": "to nearest",
 }
@@ -61,6 +61,7 @@ def _command(job: QuantizeJob) -> list[str]:
     given: dict[str, object] = {flag: path and Path(path).name for flag, path in files.items()}
     given |= {"revision": source.revision, "seed": source.seed, "fit": request.rounding.fit}
     given["scale"] = request.rounding.scale
+    given["calibration-tokens"] = request.calibrating and request.calibrating.tokens
     given |= {"seq-len": scored.seq_len, "batch": scored.batch, "max-tokens": scored.max_tokens}
     for flag, value in (given | {"activations": job.activations}).items():
         words += [] if value is None else [f"--{flag}", str(value)]

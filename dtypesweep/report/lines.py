@@ -28,5 +28,5 @@ def dtype_counts(names: Iterable[str]) -> Counter[str | None]:
 
 
 def other_counts(counts: Counter[str | None]) -> list[str]:
-    titles = {"gguf": "gguf formats", None: "other formats"}
+    titles = {"gguf": "gguf formats", "iq": "iq formats", None: "other formats"}
     return [f"{title}={counts[key]}" for key, title in titles.items() if counts[key]]

@@ -29,6 +29,7 @@ _SET_TITLES = {
     "all": "",
     "extended": "Extended formats, which are not among the 34:",
     "gguf": "GGUF's block formats, which are not among the 34:",
+    "iq": "GGUF's codebook formats, which are not among the 34:",
     None: "Others, which are not among the 34:",
 }
 _BITS_PER_WEIGHT = figure("bits a weight", "bits_per_weight", ".2f", optional=True)

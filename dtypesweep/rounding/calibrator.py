@@ -1,37 +1,45 @@
 """Rounds a model's matrices by GPTQ, on one backend and one calibration."""
 
-import itertools
+import copy
 from collections.abc import Callable, Collection, Sequence
-from functools import cached_property, partial
+from contextlib import closing
+from functools import cached_property
+from typing import Self
+
+import numpy as np
 
 from dtypesweep.arrays import Array
 from dtypesweep.backends.base import Backend
 from dtypesweep.backends.calibration import Batch
 from dtypesweep.backends.operators import Tensor
-from dtypesweep.backends.shapes import CALIBRATION_SHAPES, EncodeShape, RoundColumnsShape
-from dtypesweep.formats.codec import Encoded, storage_of
+from dtypesweep.backends.shapes import CALIBRATION_SHAPES
 from dtypesweep.formats.storage import Storage
-from dtypesweep.inputs.calibration import WINDOW, windows_wanted
+from dtypesweep.inputs.calibration import WINDOW, rough_windows
 from dtypesweep.inputs.text import with_prefix
 from dtypesweep.measure.workload import Workload
 from dtypesweep.models.stored import StoredModel
-from dtypesweep.parallel import one_behind, thread_map
+from dtypesweep.parallel import one_behind
+from dtypesweep.rounding.batches import BatchRounder
+from dtypesweep.rounding.costs import Costs
 from dtypesweep.rounding.curvature import Curvature, empty_batch
-from dtypesweep.rounding.gptq import round_compensated
-from dtypesweep.rounding.hessians import Gathering, Hessians, gather_by_layer, gather_in_one_run
+from dtypesweep.rounding.hessians import (
+    Gathering,
+    Hessians,
+    Look,
+    gather_by_layer,
+    gather_in_one_run,
+)
+from dtypesweep.rounding.in_order import InOrder
+from dtypesweep.rounding.outliers import OutlierSearch
 from dtypesweep.rounding.progress import OnProgress, no_progress
 from dtypesweep.rounding.sampling import sample_text
 from dtypesweep.rounding.saved_work import NoSavedWork, SavedMatrices
 from dtypesweep.rounding.spill import RoundedMatrices
-from dtypesweep.spec.architecture import Architecture
+from dtypesweep.spec.master import Master
 from dtypesweep.spec.tensors import HEAD
 
 # Takes the name of each member of a batch. An embedding that is only looked up has no curvature.
 Task = Callable[[list[str], Curvature | None], None]
-
-
-def calibration_shape(architecture: Architecture) -> tuple[int, int]:
-    return windows_wanted(architecture), WINDOW
 
 
 class Calibrator:
@@ -49,20 +57,28 @@ class Calibrator:
         keeps: bool = False,
     ) -> None:
         self._backend, self._workload, self._master = backend, workload, workload.master
-        self._on_progress, self.saved, self._keeps = on_progress, saved or NoSavedWork(), keeps
+        self._on_progress, self._saved, self._keeps = on_progress, saved or NoSavedWork(), keeps
         self._kept: list[Hessians] = []
+        # A tied embedding is rounded first, but its Hessian takes a pass through every layer.
+        self._rough_embedding: tuple[Array, Array] | None = None
 
     @cached_property
     def inputs(self) -> Array:
         """Gives token ids [windows, tokens], with any BOS."""
-        master, calibration = self._master, self._workload.calibration
+        master, calibration = self._workload.master, self._workload.calibration
         if (tokens := calibration.tokens) is None:
-            purpose, shape = "text to calibrate on", calibration_shape(master.architecture)
+            purpose, shape = "text to calibrate on", (calibration.windows, WINDOW)
             backend, on_progress = self._backend, self._on_progress
             tokens = sample_text(
-                backend, master, calibration, purpose, shape, on_progress, self.saved
+                backend, master, calibration, purpose, shape, on_progress, self._saved
             )
         return with_prefix(tokens, calibration.prefix)
+
+    def for_master(self, master: Master) -> Self:
+        """Gives one with the same text, for a master that computes the same."""
+        calibrator = copy.copy(self)
+        calibrator._master = master
+        return calibrator
 
     @cached_property
     def _rooms(self) -> dict[str, Batch[Tensor]]:
@@ -79,22 +95,24 @@ class Calibrator:
     def _only_looked_up(self) -> list[str]:
         return [self._master.architecture.embedding] * (self._master.head == HEAD)
 
-    def _gather(self, names: Collection[str], use: Callable[[Hessians], None], stride: int) -> None:
+    def _gather(self, stage: str, gathering: Gathering, rough: bool) -> None:
         backend, master, gathered = self._backend, self._master, []
         backend.expect(CALIBRATION_SHAPES)
         # Sampling comes first, since it may need all the memory.
-        inputs = self.inputs[::stride] if self._workload.takes_tokens else None
+        inputs = self.inputs if self._workload.takes_tokens else None
+        self._on_progress(stage, 0, len(gathering.names))
 
         def note_and_use(hessians: Hessians) -> None:
             gathered.append(hessians)
             use(hessians)
 
-        gathering = Gathering(names, use, {})
+        use = gathering.use
         if self._rooms:
             gathering = Gathering({*master.matrices}, note_and_use, self._rooms)
         if inputs is None:
             gather_in_one_run(backend, self._workload, gathering)
         else:
+            inputs = rough_windows(inputs, master.architecture) if rough else inputs
             gather_by_layer(backend, master, inputs, gathering)
         self._kept = gathered
 
@@ -105,10 +123,15 @@ class Calibrator:
             backend.copy(hessians.sums.whole, sums.whole)
         return Curvature.of(backend, sums, hessians.diagonals)
 
-    def for_each_batch(
-        self, stage: str, names: Collection[str], task: Task, stride: int = 1
+    def _for_each_batch(
+        self,
+        stage: str,
+        names: Collection[str],
+        task: Task,
+        rough: bool = False,
+        look: Look | None = None,
     ) -> None:
-        """Runs the task for each batch that has any of `names`, on one window in `stride`."""
+        """Runs the task for each batch that has any of `names`, on a few windows if `rough`."""
         done = 0
 
         def run(batch: list[str], curvature: Curvature | None) -> None:
@@ -118,6 +141,8 @@ class Calibrator:
             self._on_progress(stage, done, len(names))
 
         def use(hessians: Hessians) -> None:
+            if rough and hessians.takers == [[self._master.architecture.embedding]]:
+                self._rough_embedding = self._backend.read(hessians.sums.whole), hessians.diagonals
             if batches := [batch for batch in hessians.takers if any(k in names for k in batch)]:
                 # Experts' batches come from within a scope of varying sizes.
                 with self._backend.scope(varying=False):
@@ -125,10 +150,8 @@ class Calibrator:
                     for batch in batches:
                         run(batch, curvature)
 
-        if names:
-            self._on_progress(stage, 0, len(names))
         if not self._kept and any(name not in self._only_looked_up for name in names):
-            self._gather(names, use, stride)
+            self._gather(stage, Gathering(names, use, look=look), rough)
         else:
             for hessians in self._kept:
                 use(hessians)
@@ -136,16 +159,27 @@ class Calibrator:
             if name in names:
                 run([name], None)
 
-    def _round(
-        self, names: list[str], storage: Storage, curvature: Curvature | None
-    ) -> list[Encoded]:
-        sources = [self._master.tensors[name] for name in names]
-        if curvature is None:
-            return [self._backend.encode(source, storage) for source in sources]
-        return round_compensated(self._backend, sources, storage, curvature)
+    def rough_costs(self, names: Collection[str], search: OutlierSearch) -> dict[str, Costs]:
+        """Gives these matrices' costs, and completes the search, in one pass over a few windows."""
+        wanted = (name for name in names if name not in self._only_looked_up)
+        found = {name: self._saved.recall(("costs", name)) for name in wanted}
+        left = {name for name, costs in found.items() if costs is None}
+
+        def study(batch: list[str], curvature: Curvature | None) -> None:
+            assert curvature
+            for member, name in enumerate(batch):
+                costs = curvature.costs[member]
+                if name in search.left:
+                    search.study(name, costs)
+                if name in left:
+                    found[name] = both = np.array([costs.plain, costs.compensated])
+                    self._saved.keep(("costs", name), both)
+
+        self._for_each_batch("Calibrating", left | search.left, study, True, search.look)
+        return {name: Costs(*both) for name, both in found.items() if both is not None}
 
     def round_all(
-        self, models: Sequence[StoredModel], rounded: RoundedMatrices | SavedMatrices
+        self, models: Sequence[StoredModel], rounded: RoundedMatrices
     ) -> list[StoredModel]:
         """Gathers each Hessian once for them all. What `rounded` holds is not rounded again."""
         wanted: dict[str, list[Storage]] = {}
@@ -154,24 +188,40 @@ class Calibrator:
         ):
             if key not in rounded:
                 wanted.setdefault(key[0], []).append(key[1])
-        for storage in dict.fromkeys(itertools.chain(*wanted.values())):
-            self._backend.expect([EncodeShape(storage), RoundColumnsShape(storage)])
-
-        def put(entry: tuple[str, Encoded]) -> None:
-            rounded.put((entry[0], storage_of(entry[1])), entry[1])
-
-        def round_batch(names: list[str], curvature: Curvature | None) -> None:
-            first = 0
-            for storages, alike in itertools.groupby(names, wanted.get):
-                members = slice(first, first := first + len([*alike]))
-                for storage in storages or ():
-                    own = curvature and curvature.members(members)
-                    results = self._round(names[members], storage, own)
-                    save(partial(thread_map, put, [*zip(names[members], results, strict=True)]))
 
         with one_behind() as save:
-            self.for_each_batch("Rounding", wanted, round_batch)
+            rounder = BatchRounder(self._backend, self._master, wanted, rounded.put, save)
+            self._for_each_batch("Rounding", wanted, rounder.round)
         return [model.with_rounded(lambda *key: rounded.get(key)) for model in models]
+
+    def _for_embedding(self, task: Task) -> None:
+        backend, names = self._backend, [self._master.architecture.embedding]
+        if self._rough_embedding is None:
+            self._for_each_batch("Rounding the embedding", names, task, rough=True)
+            return
+        with backend.scope():
+            sums, diagonals = self._rough_embedding
+            task(names, Curvature.of(backend, Batch(backend.upload(sums)), diagonals))
+
+    def round_in_order(self, model: StoredModel, saved: SavedMatrices) -> StoredModel:
+        """Carries errors forward, so `saved` must hold only this very model's matrices."""
+        embedding, needed = self._master.architecture.embedding, model.needing_calibration
+        left = {name: [storage] for name, storage in needed.items() if (name, storage) not in saved}
+        with one_behind() as save:
+            rounder = BatchRounder(self._backend, self._master, left, saved.put, save, keeps=True)
+            if embedding in left:
+                self._for_embedding(rounder.round)
+            if names := left.keys() - {embedding}:
+                so_far = model.with_rounded(lambda *key: rounder.recent.get(key) or saved.get(key))
+                in_order = InOrder(self._backend, so_far, self.inputs, names, rounder.round)
+                self._backend.expect(CALIBRATION_SHAPES)
+                depth = self._master.architecture.depth
+                self._on_progress("Rounding", 0, depth)
+                with closing(in_order.layers()) as layers:
+                    for done in layers:
+                        rounder.recent.clear()
+                        self._on_progress("Rounding", done, depth)
+        return model.with_rounded(lambda *key: saved.get(key))
 
     def round(self, model: StoredModel) -> StoredModel:
         return self.round_all([model], RoundedMatrices())[0]

@@ -17,18 +17,16 @@ from dtypesweep.backends.base import Backend
 from dtypesweep.formats.codec import ArraySource, Encoder, decode
 from dtypesweep.formats.storage import Storage
 from dtypesweep.measure.input_survey import InputErrors
-from dtypesweep.rounding.calibrator import Calibrator
-from dtypesweep.rounding.curvature import Curvature
+from dtypesweep.rounding.costs import Costs
 from dtypesweep.rounding.probes import PROBE, probe, probe_groups, probe_windows
 from dtypesweep.rounding.progress import OnProgress
+from dtypesweep.rounding.saved_work import NoSavedWork
 from dtypesweep.spec.master import Master, MasterTensor
 from dtypesweep.spec.tensors import layer_of
 
 _SAMPLED_WEIGHTS = 1 << 16
 _LEAST_SAMPLED_ROWS = 16
 _STUDIED_EXPERTS = 4
-# A prediction needs only rough Hessians, so it takes one window in this many.
-_STUDIED_STRIDE = 4
 
 
 def sample_rows(tensor: MasterTensor) -> ArraySource:
@@ -39,17 +37,17 @@ def sample_rows(tensor: MasterTensor) -> ArraySource:
 
 
 def _output_errors(
-    backend: Backend, source: ArraySource, storages: Sequence[Storage], curvature: Curvature | None
+    backend: Backend, source: ArraySource, storages: Sequence[Storage], costs: Costs | None
 ) -> Array:
     """Gives each storage's squared error in the outputs, as a share of their own squares."""
     columns, sample = source.shape[1], source.read(slice(None))
-    plain = np.ones(columns) if curvature is None else curvature.plain_cost[0]
+    plain = np.ones(columns) if costs is None else costs.plain
 
     def error(storage: Storage) -> float:
-        compensated = curvature if storage.fit == "gptq" else None
-        importance = compensated.importance[0] if compensated else None
+        of_gptq = costs if storage.fit == "gptq" else None
+        importance = of_gptq.importance if of_gptq else None
         gaps = decode(backend.encode(source, storage, importance)) - sample
-        cost = compensated.compensated_cost[0] if compensated else plain
+        cost = of_gptq.compensated if of_gptq else plain
         return float(np.square(gaps, dtype=np.float64).sum(0) @ cost)
 
     size = np.square(sample, dtype=np.float64).sum(0) @ plain
@@ -107,34 +105,29 @@ def _damage(errors: Mapping[str, Array], names: list[str], kl: float) -> dict[st
 def predict_damage(
     backend: Backend,
     master: Master,
-    calibrator: Calibrator,
+    calibration: Array,
+    costs: Mapping[str, Costs],
     candidates: Mapping[str, Sequence[Storage]],
     input_errors: Mapping[str, InputErrors],
     on_progress: OnProgress,
+    saved: NoSavedWork,
 ) -> dict[str, Array]:
     """Gives, for each matrix, the KL that each of its candidates would add.
 
+    `costs` has the studied matrices, less an embedding that is only looked up.
     `input_errors` has a row for each candidate, for the studied matrices whose inputs are rounded.
     """
-    saved, studied = calibrator.saved, studied_matrices(master)
-    steps = {name: ("errors", name, candidates[name]) for name in studied}
-    recalled = ((name, saved.recall(step)) for name, step in steps.items())
-    from_weights = {name: errors for name, errors in recalled if errors is not None}
-    left = steps.keys() - from_weights
-
-    def study(names: list[str], curvature: Curvature | None) -> None:
-        for index, name in enumerate(names):
-            if name in left:
-                own = curvature and curvature.members(slice(index, index + 1))
-                sample, storages = sample_rows(master.tensors[name]), [PROBE, *candidates[name]]
-                from_weights[name] = _output_errors(backend, sample, storages, own)
-                saved.keep(steps[name], from_weights[name])
-
-    calibrator.for_each_batch("Calibrating", left, study, _STUDIED_STRIDE)
+    studied, from_weights = studied_matrices(master), {}
+    for done, name in enumerate(studied, 1):
+        if (errors := saved.recall(step := ("errors", name, candidates[name]))) is None:
+            sample, storages = sample_rows(master.tensors[name]), [PROBE, *candidates[name]]
+            saved.keep(step, errors := _output_errors(backend, sample, storages, costs.get(name)))
+            on_progress("Predicting", done, len(studied))
+        from_weights[name] = errors
     from_inputs = {k: _errors_from_inputs(master.tensors[k], v) for k, v in input_errors.items()}
     from_weights, from_inputs = (_for_every_expert(master, e) for e in (from_weights, from_inputs))
     groups = probe_groups(master, master.matrices)
-    windows = probe_windows(calibrator.inputs, len(groups))
+    windows = probe_windows(calibration, len(groups))
     kls = probe(backend, master, windows, groups, on_progress, saved)
     damage: dict[str, Array] = {}
     for names, kl in zip(groups, kls, strict=True):

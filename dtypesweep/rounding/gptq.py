@@ -14,16 +14,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from dtypesweep.arrays import Array
 from dtypesweep.backends.base import Backend
 from dtypesweep.backends.calibration import SPAN, Batch, Columns
 from dtypesweep.backends.operators import ALL, Tensor
 from dtypesweep.formats.codec import Encoded, MatrixSource
-from dtypesweep.formats.elements import Element
-from dtypesweep.formats.scalings import Scales
 from dtypesweep.formats.storage import Storage
 from dtypesweep.parallel import row_blocks, spans, thread_map
 from dtypesweep.rounding.curvature import STRETCH, Curvature, empty_batch, upload_columns
+from dtypesweep.rounding.grids import Grid, fit_grid
 
 _REFINEMENTS = 2
 # A weight as it came, and in `Columns` with its pull, its error and its code.
@@ -36,10 +34,10 @@ def matrices_at_once(backend: Backend, rows: int, columns: int) -> int:
 
 
 def _round_in_passes(
-    backend: Backend, element: Element, every: Columns[Tensor], factor: Batch[Tensor]
+    backend: Backend, grid: Grid, every: Columns[Tensor], factor: Batch[Tensor]
 ) -> None:
     """Errors reach the rest of their stretch after each span, and all else after the stretch."""
-    ops, hessian = backend.calibration, every.coupling
+    ops, hessian, width = backend.calibration, every.coupling, grid.code_width
 
     def spread(source: slice, within: slice, coupling: Batch[Tensor], is_last: bool) -> None:
         earlier, later = slice(within.start, source.start), slice(source.stop, within.stop)
@@ -59,56 +57,46 @@ def _round_in_passes(
                     weights=every.weights[span, ALL],
                     pulls=every.pulls[span, ALL],
                     errors=every.errors[span, ALL],
-                    codes=every.codes[span, ALL],
+                    codes=every.codes[span.start // width : span.stop // width, ALL],
                 )
-                ops.round_columns(element, own)
+                grid.round(own, is_first_pass=not number)
                 spread(span, stretch, coupling, is_last)
             spread(stretch, slice(0, hessian.height), coupling, is_last)
 
 
 def _upload_scales(
-    backend: Backend, storage: Storage, stored: Sequence[Scales], rows: slice
+    backend: Backend, grids: Sequence[Grid], rows: slice
 ) -> tuple[Batch[Tensor], Batch[Tensor] | None]:
-    """Gives these rows' scales and offsets in float32, with a row for each group."""
-
-    def affine(member: int, block: slice) -> list[Array]:
-        scales = stored[member]
-        own = scales if storage.scale == "tensor" else scales.of_rows(rows).of_rows(block)
-        return [part.T for part in storage.scaling.affine(storage.element, own) if part is not None]
-
-    first, height = affine(0, slice(0, 1)), rows.stop - rows.start
-    parts = [np.empty((len(stored), len(part), height), np.float32) for part in first]
+    """Gives these rows' scales and offsets, with a row for each group."""
+    first, height = grids[0].affine(slice(0, 1)), rows.stop - rows.start
+    parts = [np.empty((len(grids), part.shape[1], height), np.float32) for part in first]
 
     def fill(task: tuple[int, slice]) -> None:
-        for part, values in zip(parts, affine(*task), strict=True):
-            part[task[0], :, task[1]] = values
+        member, block = task
+        found = grids[member].affine(slice(rows.start + block.start, rows.start + block.stop))
+        for part, values in zip(parts, found, strict=True):
+            part[member, :, block] = values.T
 
-    thread_map(fill, [*itertools.product(range(len(stored)), row_blocks(height, len(first[0])))])
-    scales, *offsets = (Batch(backend.upload(p.reshape(-1, height)), len(stored)) for p in parts)
+    blocks = row_blocks(height, first[0].shape[1])
+    thread_map(fill, [*itertools.product(range(len(grids)), blocks)])
+    scales, *offsets = (Batch(backend.upload(p.reshape(-1, height)), len(grids)) for p in parts)
     return scales, offsets[0] if offsets else None
 
 
-def _round_rows(
-    backend: Backend,
-    sources: Sequence[MatrixSource],
-    storage: Storage,
-    curvature: Curvature,
-    stored: Sequence[Scales],
-    rows: slice,
-) -> list[Array]:
-    """Gives each matrix's codes for these rows, as a bit stream."""
+def _round_rows(backend: Backend, grids: Sequence[Grid], curvature: Curvature, rows: slice) -> None:
     ops, order, (count, width) = backend.calibration, curvature.order, curvature.order.shape
-    shape = count, width, rows.stop - rows.start
-    weights, pulls, errors, codes = (empty_batch(backend, *shape) for _ in range(4))
+    first, height = grids[0], rows.stop - rows.start
+    weights, pulls, errors = (empty_batch(backend, count, width, height) for _ in range(3))
+    codes = empty_batch(backend, count, width // first.code_width, height)
     backend.zero(pulls.whole)
     backend.zero(errors.whole)
-    ids = upload_columns(backend, order)
-    for i, source in enumerate(sources):
-        ops.take_columns(ops.fetch(source, rows), ids.member(i), storage.limit, weights.member(i))
-    scales, offsets = _upload_scales(backend, storage, stored, rows)
+    ids, limit = upload_columns(backend, order), first.storage.limit
+    for i, grid in enumerate(grids):
+        ops.take_columns(ops.fetch(grid.source, rows), ids.member(i), limit, weights.member(i))
+    scales, offsets = _upload_scales(backend, grids, rows)
     every = Columns(
         coupling=curvature.hessian,
-        groups=upload_columns(backend, order // storage.group_width(width)),
+        groups=upload_columns(backend, order // first.group_width),
         scales=scales,
         offsets=offsets,
         weights=weights,
@@ -116,10 +104,10 @@ def _round_rows(
         errors=errors,
         codes=codes,
     )
-    places = upload_columns(backend, np.argsort(order).astype(np.int32))
-    _round_in_passes(backend, storage.element, every, curvature.factor)
-    bits = storage.dtype.bits
-    return [ops.pack_codes(codes.member(i), places.member(i), bits) for i in range(count)]
+    places = np.argsort(order[:, :: first.code_width]).astype(np.int32)
+    _round_in_passes(backend, first, every, curvature.factor)
+    for i, grid in enumerate(grids):
+        grid.add_rows(codes.member(i), places[i])
 
 
 def round_compensated(
@@ -129,22 +117,17 @@ def round_compensated(
 
     Scales are fixed first, so each result is as plain a matrix of its dtype as any other.
     """
-    shape, stored, blocks = sources[0].shape, [], []
+    grids = []
     with backend.scope():
-        for source, importance in zip(sources, curvature.importance, strict=True):
+        for source, importance in zip(sources, curvature.costs.importance, strict=True):
             backend.calibration.hold(source)
-            stored.append(backend.fit_scales(source, storage, importance))
+            grids.append(fit_grid(backend, source, storage, importance))
+        curvature = curvature.in_runs(backend, grids[0].code_width)
         at_once = backend.rounding_bytes // _BYTES_A_WEIGHT // len(sources)
-        for rows in row_blocks(*shape, at_once):
+        for rows in row_blocks(*sources[0].shape, at_once):
             # Again, since a device that runs short of memory drops what it had kept.
             for source in sources:
                 backend.calibration.hold(source)
             with backend.scope():
-                blocks.append(_round_rows(backend, sources, storage, curvature, stored, rows))
-    streams = (
-        np.concatenate(parts) if parts[1:] else parts[0] for parts in zip(*blocks, strict=True)
-    )
-    return [
-        Encoded(storage, shape, stream, scales.words, scales.offsets, scales.tensor_scale)
-        for stream, scales in zip(streams, stored, strict=True)
-    ]
+                _round_rows(backend, grids, curvature, rows)
+    return [grid.encoded() for grid in grids]

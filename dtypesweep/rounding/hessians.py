@@ -5,7 +5,7 @@ The squared error that a change ΔW makes in the matrix's outputs is then tr(ΔW
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -34,6 +34,9 @@ _SHRINKAGE = 0.25
 # A tied embedding is also looked up, where every column matters alike. This is that use's weight.
 _LOOKUP_SHARE = 0.5
 
+# Takes a matrix's name, and some of its inputs.
+Look = Callable[[str, Tensor], None]
+
 
 @dataclass(frozen=True)
 class Hessians:
@@ -53,10 +56,11 @@ class Gathering:
     names: Collection[str]
     use: Callable[[Hessians], None]
     # Memory that lasts longer, by the name of the first matrix to take the inputs.
-    rooms: Mapping[str, Batch[Tensor]]
+    rooms: Mapping[str, Batch[Tensor]] = field(default_factory=dict)
+    look: Look | None = None
 
 
-class _Gatherer:
+class Gatherer:
     """Sums one set of inputs. Experts come in order, and are handed over a batch at a time."""
 
     def __init__(
@@ -100,7 +104,9 @@ class _Gatherer:
             self._backend.zero(self._room.whole)
 
 
-def _takers(master: Master, names: Iterable[str], wanted: Collection[str]) -> list[list[list[str]]]:
+def input_sets(
+    master: Master, names: Iterable[str], wanted: Collection[str]
+) -> list[list[list[str]]]:
     """Gives `Hessians.takers` for each set of inputs that a wanted matrix takes."""
     sharing: dict[str, list[str]] = {}
     for name in (name for name in names if master.spec(name).swept):
@@ -112,7 +118,7 @@ def _takers(master: Master, names: Iterable[str], wanted: Collection[str]) -> li
     return [[*map(list, zip(*members, strict=True))] for members in alike.values()]
 
 
-class _Tap(InputTap):
+class HessianTap(InputTap):
     """The backend's operators, with every input to these matrices added to their Hessians.
 
     An expert must see all its tokens at once, since its Hessian may be gone by the next time.
@@ -120,18 +126,18 @@ class _Tap(InputTap):
 
     def __init__(self, mounted: MountedWeights, names: Iterable[str], gathering: Gathering) -> None:
         super().__init__(mounted)
-        master, self._gatherers = mounted.model.master, []
-        self._places: dict[str, tuple[_Gatherer, int]] = {}
-        for takers in _takers(master, names, gathering.names):
-            self._gatherers.append(
-                gatherer := _Gatherer(mounted.backend, master, takers, gathering)
-            )
+        master, self._gatherers, self._look = mounted.model.master, [], gathering.look
+        self._places: dict[str, tuple[Gatherer, int]] = {}
+        for takers in input_sets(master, names, gathering.names):
+            self._gatherers.append(gatherer := Gatherer(mounted.backend, master, takers, gathering))
             self._places |= {name: (gatherer, place) for place, name in enumerate(takers[0])}
 
     def add(self, name: str, x: Tensor) -> None:
         if name in self._places:
             gatherer, place = self._places[name]
             gatherer.add(place, x)
+            if self._look:
+                self._look(name, x)
 
     def finish(self) -> None:
         for gatherer in self._gatherers:
@@ -139,7 +145,7 @@ class _Tap(InputTap):
 
 
 def _run_chunks(
-    tap: _Tap,
+    tap: HessianTap,
     mounted: MountedWeights,
     index: int,
     sublayer: Sublayer,
@@ -151,7 +157,7 @@ def _run_chunks(
         chunks = [Chunk(0, x.shape[0], 1)]
     for chunk in chunks:
         with backend.scope():
-            rows = x[chunk.start : chunk.stop, :]
+            rows = x[chunk.rows, :]
             length = rows.shape[0] // chunk.sequences
             state = LayerState.empty(backend, (sublayer,), chunk.sequences, length)
             state.reset(backend)
@@ -161,9 +167,22 @@ def _run_chunks(
 def gather_in_one_run(backend: Backend, workload: Workload, gathering: Gathering) -> None:
     mounted = MountedWeights(backend, StoredModel.unrounded(workload.master))
     with backend.scope():
-        tap = _Tap(mounted, workload.master.matrices, gathering)
+        tap = HessianTap(mounted, workload.master.matrices, gathering)
         workload.run_to_calibrate(mounted, tap.operators)
         tap.finish()
+
+
+def gather_head(
+    mounted: MountedWeights, x: Tensor, chunks: list[Chunk], gathering: Gathering
+) -> None:
+    """Takes the stream after the last layer, and overwrites it."""
+    master = mounted.model.master
+    with mounted.holding([master.architecture.final_norm]):
+        LanguageModel(mounted).finish(mounted.backend, x)
+    tap = HessianTap(mounted, [master.head], gathering)
+    for chunk in chunks:
+        tap.add(master.head, x[chunk.rows, :])
+    tap.finish()
 
 
 def gather_by_layer(backend: Backend, master: Master, inputs: Array, gathering: Gathering) -> None:
@@ -178,15 +197,10 @@ def gather_by_layer(backend: Backend, master: Master, inputs: Array, gathering: 
             network.embed(backend, backend.upload(inputs.reshape(-1, 1)), x)
         for index, layer in enumerate(architecture.layers):
             with backend.scope():
-                tap = _Tap(mounted, master.layer(index).values(), gathering)
+                tap = HessianTap(mounted, master.layer(index).values(), gathering)
                 with mounted.holding_layer(index, stacked=False):
                     for sublayer in layer:
                         _run_chunks(tap, mounted, index, sublayer, x, chunks)
                 # The factors may need the memory that the layer's weights had.
                 tap.finish()
-        with mounted.holding([architecture.final_norm]):
-            network.finish(backend, x)
-        tap = _Tap(mounted, [master.head], gathering)
-        for chunk in chunks:
-            tap.add(master.head, x[chunk.start : chunk.stop, :])
-        tap.finish()
+        gather_head(mounted, x, chunks, gathering)

@@ -84,7 +84,7 @@ def _through_layers(
     def advance(network: LanguageModel, index: int, runs: list[_Run]) -> None:
         with network.weights.holding_layer(index):
             for run, chunk in itertools.product(runs, chunks):
-                network.run_layer(index, chunk, run.x[chunk.start : chunk.stop, :])
+                network.run_layer(index, chunk, run.x[chunk.rows, :])
 
     for index in range(architecture.depth):
         start(differing := [run for run in probes if index in run.layers])

@@ -36,6 +36,10 @@ class SavedWork(NoSavedWork):
     def _key(self, step: object) -> str:
         return hashlib.sha256(ascii((self._context, step)).encode()).hexdigest()
 
+    def part(self, step: object) -> "SavedWork":
+        """Gives the work of one step, in a folder of its own."""
+        return SavedWork(self.folder / (key := self._key(step))[:16], key)
+
     def recall_arrays(self, step: object) -> dict[str, Array] | None:
         content = cache.fetch(self._key(step), self.folder)
         return None if content is None else dict(np.load(io.BytesIO(content)))
@@ -73,10 +77,14 @@ def bytes_in(folder: Path) -> int:
 
 
 class SavedMatrices:
-    """Rounded matrices, by name and storage."""
+    """One mix's rounded matrices, by name and storage. Each depends on all those before it."""
 
-    def __init__(self, work: SavedWork) -> None:
-        self._work, self._whole = work, set[tuple[str, Storage]]()
+    def __init__(self, work: SavedWork, mix: object) -> None:
+        self._work, self._whole = work.part(mix), set[tuple[str, Storage]]()
+
+    def discard(self) -> None:
+        shutil.rmtree(self._work.folder, ignore_errors=True)
+        self._whole.clear()
 
     def __contains__(self, key: tuple[str, Storage]) -> bool:
         if key not in self._whole and self._work.recall_arrays(key) is not None:

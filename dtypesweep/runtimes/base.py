@@ -5,8 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
+from dtypesweep.arrays import Array
 from dtypesweep.checkpoints.tokenizer import Tokenizer
 from dtypesweep.formats.activations import ActivationFormat
 from dtypesweep.formats.codec import Encoded
@@ -69,6 +70,19 @@ class Writer(ABC):
         self, group: Group, dtype: DType | None, fit: str, pinned: bool
     ) -> list[Storage]:
         """Gives the dtype's storage, or what it falls back to; or with none, those of a mix."""
+
+    @abstractmethod
+    def with_master(self, master: Master) -> Self:
+        """Gives the writer of its master with other values, which compute the same."""
+
+    def held(self, name: str, values: Array) -> Array:
+        """Gives what the file would make of these values for a norm's weights."""
+        return values
+
+    @staticmethod
+    def decoding_time(storage: Storage) -> float:
+        """Gives the runtime's time for a weight in this storage, in any unit, where it is known."""
+        return 1.0
 
     def require_usable(  # noqa: B027
         self, candidates: Mapping[Group, list[Storage]], dtype: str | None

@@ -1,12 +1,17 @@
 """Tells a rounding of a master's tensor from a damaged one, and from another model's."""
 
+from collections.abc import Container
 from pathlib import Path
 
 import numpy as np
 
+from dtypesweep.arrays import Array
 from dtypesweep.errors import InputError
+from dtypesweep.parallel import LARGE_BLOCK_ELEMENTS, row_blocks
 from dtypesweep.runtimes.base import SavedModel
 from dtypesweep.spec.master import Master, MasterTensor
+from dtypesweep.spec.rescaling import junctions, nearest_factors, rescaled
+from dtypesweep.spec.tensors import HEAD, Role
 
 # A GGUF file holds −exp(A_log), which below this is too near to zero to give it back, or to matter.
 LEAST_A_LOG = -80.0
@@ -20,7 +25,7 @@ def other_model(path: Path, master: Master, evidence: str) -> InputError:
     return InputError(f"{path} holds another model than {master.source}: {evidence}")
 
 
-def require_finite(saved: SavedModel, name: str) -> None:
+def _require_finite(saved: SavedModel, name: str) -> None:
     if not np.isfinite(saved.decoded.tensors[name].extremes).all():
         raise InputError(f"{saved.path} is damaged: {name} holds a NaN or an infinity")
 
@@ -33,3 +38,39 @@ def is_near(saved: SavedModel, name: str, original: MasterTensor, is_rounded: bo
     )
     gap, size = (float(np.linalg.norm(x)) for x in (found - expected, expected))
     return gap <= (_ROUNDED_GAP if is_rounded else _PLAIN_GAP) * size + 1e-6
+
+
+def _log_sizes(tensor: MasterTensor) -> Array:
+    """Gives those of a vector's elements, or of a matrix's rows."""
+    if tensor.shape[0] == 1:
+        sizes = np.abs(tensor.read()[0])
+    else:
+        blocks = row_blocks(*tensor.shape, 8 * LARGE_BLOCK_ELEMENTS)
+        sizes = np.concatenate([np.linalg.norm(tensor.read(rows), axis=1) for rows in blocks])
+    logarithms: Array = np.log2(sizes.astype(np.float64) + np.finfo(np.float32).tiny)
+    return logarithms
+
+
+def _found_factors(saved: SavedModel, master: Master, role: Role) -> dict[str, Array]:
+    """Gives the factors that the file's norms, or the rows of its matrices, seem to hold."""
+    factors = {}
+    for junction in junctions(master.architecture):
+        if master.spec(maker := junction.maker).role == role and maker in saved.decoded.tensors:
+            ours, theirs = (_log_sizes(each.tensors[maker]) for each in (master, saved.decoded))
+            factors[maker] = nearest_factors(junction.power * (ours - theirs)[-junction.count :])
+    return factors
+
+
+def unlike_tensors(saved: SavedModel, master: Master, rounded: Container[str]) -> list[str]:
+    """Names those that are not the master's, even with its outliers moved as `quantize` does."""
+    for name in saved.decoded.tensors:
+        _require_finite(saved, name)
+    # The second takes a reading of whole matrices, which few files need.
+    roles: tuple[Role, ...] = "norm", "matrix"
+    for role in roles:
+        master = rescaled(master, _found_factors(saved, master, role))
+        originals = master.tensors | {HEAD: master.tensors[master.head]}
+        shared = (name for name in saved.decoded.tensors if name in originals)
+        if not (unlike := [k for k in shared if not is_near(saved, k, originals[k], k in rounded)]):
+            break
+    return unlike

@@ -112,6 +112,9 @@ class MasterTensor:
             return self._derived(column_factors=np.full(self.shape[1], factor, np.float32))
         return self._derived(row_factors=np.full(self.shape[0], factor, np.float32))
 
+    def with_scaled_columns(self, factors: Array) -> "MasterTensor":
+        return self._derived(column_factors=factors)
+
     def plus_one(self) -> "MasterTensor":
         return MasterTensor(self.name, self.shape, lambda rows: self.read(rows) + 1)
 

@@ -20,6 +20,7 @@ DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
 DEVICE float float_of(u32 bits) { return __uint_as_float(bits); }
 DEVICE double double_of(u64 bits) { return __longlong_as_double(bits); }
 DEVICE float look_up(const float* table, u32 index) { return table[index & 15]; }
+DEVICE u32 gather(const u32* table, u32 index) { return table[index]; }
 
 // A cast, which code that is shared with the CPU's vectors cannot write as one.
 template <typename To, typename From>

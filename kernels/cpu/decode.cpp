@@ -6,7 +6,7 @@
 #include "formats/format.h"
 
 // The columns that surely share a scale.
-constexpr int SEGMENT = RUN < 16 ? RUN : GROUP ? GROUP : 16;
+constexpr int SEGMENT = RUN < 16 || GROUP > RUN ? RUN : GROUP ? GROUP : 16;
 constexpr int PREFETCHED_VECTORS = 64;
 
 typedef RunOf<Bits> Run;
@@ -48,11 +48,21 @@ DEVICE Floats weights_of(Floats levels, const Scales& scales) {
   return Format::SCALED ? levels * scales.scale : levels;
 }
 
-DEVICE const Run& run_at(const Tiles& matrix, i64 tile, u32 column) {
-  const Run& run = ((const Run*)matrix.tile(tile))[column / RUN];
+template <typename Scales = Scaling>
+DEVICE decltype(auto) run_at(const Tiles& matrix, i64 tile, u32 column) {
+  const Bits* words = matrix.tile(tile) + column / RUN * RUN_WORDS;
   // The machine's own prefetching stops at the end of each page.
-  UNROLL for (int i = 0; i < RUN_WORDS; ++i) __builtin_prefetch(run.words + PREFETCHED_VECTORS + i);
-  return run;
+  UNROLL for (int i = 0; i < RUN_WORDS; ++i) __builtin_prefetch(words + PREFETCHED_VECTORS + i);
+  if constexpr (Format::TAIL_BITS > 0) {
+    const u16* scales = (const u16*)matrix.scales + matrix.first_scale(tile);
+    Run run;
+    UNROLL for (int i = 0; i < RUN_WORDS; ++i) run.words[i] = words[i];
+    run.words[RUN_WORDS] =
+        Scales::tail(column / RUN, [&](u32 i) { return converted<u32>(load(scales + i * LANES)); });
+    return run;
+  } else {
+    return *(const Run*)words;
+  }
 }
 
 EXPORTED void decode(const Tiles& shared, i64 tile, i64 first, i64 end,

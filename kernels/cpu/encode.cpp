@@ -49,7 +49,7 @@ constexpr int SPAN = BLOCK > PADDED_TO ? BLOCK : PADDED_TO, TEAM = 1;
 DEVICE int team_rank() { return 0; }
 DEVICE void sync_team() {}
 
-#include "formats/encoders/blocks.h"
+#include "formats/encoders/spans.h"
 
 DEVICE void encode_tile(const Tiles& matrix, Floats* weights, const Fitting& fitting, Writer& out) {
   Findings findings;

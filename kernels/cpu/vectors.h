@@ -122,6 +122,10 @@ DEVICE Floats look_up(const float* table, Bits index) {
 #endif
 }
 
+DEVICE Bits gather(const u32* table, Bits index) {
+  return __builtin_masked_gather(converted<bool>(LANE >= 0), index, (u32*)table);
+}
+
 DEVICE Floats half_to_float(Bits bits) {
 #if CONVERTS_HALVES
   return converted<float>((Vector<_Float16>)converted<u16>(bits));

@@ -110,7 +110,7 @@ DEVICE Neighbours among_floats(float value, int mantissa, int lowest_exponent) {
 template <int WIDTH>
 struct Element {
   typedef float Scale;
-  static constexpr int BITS = WIDTH;
+  static constexpr int BITS = WIDTH, TAIL_BITS = 0;
   static constexpr bool SCALED = true;
   static constexpr bool OFFSET = false;
   static constexpr bool DECODES_PAIRS = false;
@@ -481,3 +481,7 @@ struct Binary : Element<1> {
   static DEVICE u64 code(float weight, float, float) { return weight < 0; }
   static DEVICE Neighbours neighbours(float) { return {-1.0f, 1.0f}; }
 };
+
+#ifdef CODEBOOK
+#include "formats/codebook.h"
+#endif

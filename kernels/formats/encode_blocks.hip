@@ -1,5 +1,5 @@
 // Master weights to a packed matrix, for dtypes that are scaled in blocks. The host defines BLOCK,
-// and what encoders/blocks.h asks for. As in encode.hip, the digest is included.
+// and what encoders/spans.h asks for. As in encode.hip, the digest is included.
 
 #include "formats/digest.hip"
 #include "common/one_lane.h"
@@ -31,7 +31,7 @@ struct Writer {
   }
 };
 
-#include "formats/encoders/blocks.h"
+#include "formats/encoders/spans.h"
 
 // One thread a span of a padded row. The weights saturate at `limit`.
 KERNEL(THREADS, 1)

@@ -16,7 +16,7 @@ constexpr int RUN_WORDS = RUN * BITS / 32;
 
 template <typename Word>
 struct RunOf {
-  Word words[RUN_WORDS];
+  Word words[RUN_WORDS + (Format::TAIL_BITS > 0)];
 
   DEVICE auto level(int index) const { return Format::level(words, index * BITS); }
 

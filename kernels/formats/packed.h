@@ -43,12 +43,14 @@ DEVICE u32 group_of(u32 column) { return GROUP ? column / (GROUP ? GROUP : 1u) :
 struct RowCursor {
   u32* slot;
   RowScales<Scaling::Word> scales;
+  u32 quarter;
 
   // `word` and `index` count the slot's words and runs along the whole row.
   DEVICE u32& word(u32 word) const {
     return slot[word / LOAD_WORDS * WARP * LOAD_WORDS + word % LOAD_WORDS];
   }
 
+  template <typename Scales = Scaling>
   DEVICE Run run(u32 index, LoadOrder order = ANY_TIME) const {
     const u32* start = slot + index * (RUN_WORDS * WARP);
     Run run;
@@ -56,6 +58,10 @@ struct RowCursor {
       const Words<LOAD_WORDS> loaded =
           load_once((const Words<LOAD_WORDS>*)(start + first * WARP), order);
       UNROLL for (int i = 0; i < LOAD_WORDS; ++i) run.words[first + i] = loaded.at[i];
+    }
+    if constexpr (Format::TAIL_BITS > 0) {
+      run.words[RUN_WORDS] =
+          Scales::tail(index * QUARTERS + quarter, [&](u32 i) { return scales[i].value(); });
     }
     return run;
   }
@@ -87,7 +93,7 @@ struct Packed {
     row = smaller<u32>(row, (tiles() - 1) * TILE_ROWS + row % TILE_ROWS);
     const u64 first = scale_index(row, 0);
     u32* slot = tile(row / TILE_ROWS) + (row % TILE_ROWS * QUARTERS + quarter) * LOAD_WORDS;
-    return {opaque(slot), {opaque(scales + first), opaque(offsets + first), tensor_scale}};
+    return {opaque(slot), {opaque(scales + first), opaque(offsets + first), tensor_scale}, quarter};
   }
 };
 

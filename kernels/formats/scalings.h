@@ -167,3 +167,28 @@ struct Fp8Scale : InWords<u8, true> {
 
   static DEVICE float unit(Stored stored) { return fmaxf(fabsf(stored.tensor_scale), 0x1p-126f); }
 };
+
+// A block is its float16 unit, and then a bit stream with the tails of its eight records.
+template <typename Book, int PER_STEP>
+struct Records : InWords<u16, false> {
+  static constexpr int TAIL_BITS = Book::TAIL_BITS, WORDS = 1 + TAIL_BITS / 2;
+
+  struct Stored {
+    Loaded<u16> unit;
+  };
+
+  static DEVICE Stored fetch(RowScales<u16> row, u32 block) { return {row[block * WORDS]}; }
+
+  static DEVICE Affine decode(Stored stored) {
+    return {half_to_float(stored.unit.value()) / PER_STEP, 0.0f};
+  }
+
+  // `word` gives one of the row's words. The tail has leftovers above it.
+  template <typename Load>
+  static DEVICE auto tail(u32 record, Load word) {
+    const u32 first = record / 8 * WORDS + 1, bit = record % 8 * TAIL_BITS;
+    auto words = word(first + bit / 16);
+    if (16 % TAIL_BITS) words |= word(first + (bit + TAIL_BITS - 1) / 16) << 16;
+    return words >> bit % 16;
+  }
+};

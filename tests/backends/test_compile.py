@@ -53,11 +53,11 @@ def compiled(arch, dtypes, **env):
 @pytest.mark.parametrize("arch", TARGETS)
 def test_hiprtc_compiles_every_kernel_without_spills_and_with_the_planned_blocks(request, arch):
     usual = (
-        "uint4,all,mxfp4,q2_k,q3_k,q5_1,iq4_xs,nvfp4"
+        "uint4,all,mxfp4,q2_k,q3_k,q5_1,iq4_xs,iq3_s,iq2_xs,nvfp4"
         if arch in EVERY_DTYPE_ON
         else ONE_OF_EACH_KIND
     )
-    dtypes = "all,extended,gguf,nvfp4" if request.config.getoption("everything") else usual
+    dtypes = "all,extended,gguf,iq,nvfp4" if request.config.getoption("everything") else usual
     # The simulator passes these to the real hipRTC, and its tests then find them compiled.
     rows = compiled(arch, dtypes, **environment(arch))
     assert_whole_and_lean(arch, rows)
@@ -77,8 +77,8 @@ def assert_whole_and_lean(arch, rows):
     matrix = MATRIX_KERNELS if amd_target(arch).matrix_cores else set()
     if amd_target(arch).multiplies_float16:
         matrix = matrix | {"linear_single"}
-    # That is compiled only where the first dtype has no blocks.
-    assert {row["kernel"] for row in rows} - {"search_ranges"} == KERNELS | matrix
+    # These are compiled only where the first dtype has no blocks, and for a codebook.
+    assert {row["kernel"] for row in rows} - {"search_ranges", "round_vectors"} == KERNELS | matrix
     assert all(row["registers"] > 0 for row in rows)
     assert [row for row in rows if row["spilled_bytes"]] == []
     least = {} if arch in FEW_REGISTERS else LEAST_OCCUPANCY[amd_target(arch).wave]

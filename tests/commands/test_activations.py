@@ -143,9 +143,11 @@ def test_a_mix_finds_a_type_that_holds_the_matrix(backend, tmp_path, factor):
 
 def test_a_matrix_with_an_outlier_gets_a_type_that_bears_it(tmp_path):
     model, path = with_scaled_inputs(tmp_path / "m", 300, channels=5), tmp_path / "m.gguf"
-    blind = quantize(model, path, max_size="520kB", activations="float32", **SCORED)
+    # With this fit, the outlier is not moved.
+    options = SCORED | {"max_size": "520kB", "fit": "mse"}
+    blind = quantize(model, path, activations="float32", **options)
     (blind_in_llama_cpp,) = sweep(model=model, gguf=path, **SCORED).results
-    aware = quantize(model, path, max_size="520kB", **SCORED)
+    aware = quantize(model, path, **options)
     assert ["float" in each.plan[f"{SCALED_MATRIX}.weight"] for each in (blind, aware)] == [
         False,
         True,

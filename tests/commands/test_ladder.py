@@ -46,7 +46,7 @@ def test_each_file_is_what_its_budget_alone_gives_and_the_work_is_done_once(mode
 
     out = tmp_path / "new" / "out"
     report = quantize(model, out, max_size=["5bpw", 130_000, "1GB"], on_progress=note_end, **SCORED)
-    for stage in "Sampling text to calibrate on", "Calibrating", "Probing", "Rounding":
+    for stage in "Sampling text to calibrate on", "Calibrating", "Predicting", "Probing":
         assert ends.count(stage) == 1
     assert (report.ok, report.path) == (True, str(out))
     small, middle, large = report.results

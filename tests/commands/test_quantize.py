@@ -17,6 +17,7 @@ from tests.helpers import (
     CHECKPOINTS,
     DATA,
     MAMBA,
+    MAMBA2_256,
     NO_GPUS,
     QUICK,
     TEXT,
@@ -59,6 +60,36 @@ def test_a_kl_is_met_and_a_looser_one_gives_a_smaller_file(save):
     tight, loose = (quantize(MAMBA2, save, max_kl=kl, **SCORED) for kl in (0.001, 0.005))
     assert 0.0005 < tight.results[0].kl <= 0.001 < loose.results[0].kl <= 0.005
     assert loose.file_bytes < tight.file_bytes
+
+
+def test_a_search_keeps_few_of_its_tries_on_the_disk(save):
+    def count(stage, done, total):
+        if stage in ("Measuring a mix", "Writing"):
+            work = save.parent.rglob("*")
+            mixes = {k.parent for k in work if k.is_file() and b"packed.npy" in k.read_bytes()}
+            held.append(len(mixes))
+
+    held = []
+    quantize(MAMBA2, save, max_kl=0.002, on_progress=count, **SCORED)
+    assert (max(held), held[-1]) == (2, 1)
+
+
+@pytest.mark.parametrize(("more_damage", "chosen"), [(1.03, "q4_0"), (1.1, "q5_0")])
+def test_of_two_types_that_are_nearly_equal_the_faster_wins(monkeypatch, save, more_damage, chosen):
+    def predicted(backend, master, calibration, costs, candidates, *_):
+        damage = {"q4_0": more_damage, "q5_0": 1}
+        return {k: [damage.get(s.dtype.name, 9) for s in own] for k, own in candidates.items()}
+
+    monkeypatch.setattr("dtypesweep.commands.quantize.quantizer.predict_damage", predicted)
+    report = quantize(MAMBA2, save, max_size="1GB", fit="absmax", **SCORED)
+    assert {*report.plan.values()} == {chosen}
+
+
+def test_two_bits_a_weight_make_a_file_that_is_known_for_the_model(save):
+    options = SCORED | {"max_tokens": 128}
+    report = quantize(MAMBA2_256, save, max_size="2.1bpw", **options)
+    assert (report.ok, "iq2_xxs" in report.plan.values()) == (True, True)
+    assert sweep(model=MAMBA2_256, gguf=save, **options).results[0].kl == report.results[0].kl < 0.5
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
@@ -143,6 +174,8 @@ def refused(cli, save, monkeypatch):
         (("--max-size", "big"), "--max-size"),
         (("--max-kl", 1, "--text", TEXT, "--calibration", TEXT), "the text that is scored"),
         (("--dtype", "q4_0", "--fit", "mse", "--calibration", TEXT), "needs --fit gptq"),
+        (("--dtype", "q4_0", "--fit", "mse", "--calibration-tokens", 999), "needs --fit gptq"),
+        (("--max-kl", 1, "--calibration-tokens", 127), "--calibration-tokens"),
     ],
 )
 def test_bad_arguments(refused, arguments, words):

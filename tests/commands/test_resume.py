@@ -23,6 +23,7 @@ from dtypesweep.commands.quantize import quantizer
 from dtypesweep.inputs import calibration
 from dtypesweep.rounding import probes
 calibration._LEAST_TOKENS, calibration._TOKENS_PER_INPUT = 2048, 0
+calibration._MOST_CARRYING_TOKENS = 0
 probes._PROBE_WINDOWS, quantizer._SCORED_SAMPLE_TOKENS = 2, 256
 
 def die(stage, done, total):
@@ -54,12 +55,12 @@ def test_after_kills_and_damage_the_file_is_the_same(tmp_path):
     quantize(MODEL, tmp_path / "whole.gguf", **OPTIONS)
     (out := tmp_path / "out").mkdir()
     finished = set()
-    for stage in "Calibrating", "Probing", "Rounding", "Writing":
+    for stage in "Calibrating", "Predicting", "Probing", "Rounding", "Writing":
         run = python("-c", KILLED, MODEL, out / "m.gguf", stage)
         assert (run.code, finished & {*run.out.splitlines()}) == (-signal.SIGKILL, set()), run.err
         finished |= {*run.out.splitlines()} - {stage, "Surveying activations"}
     (work,) = out.iterdir()
-    entries = sorted(path for path in work.iterdir() if path.is_file())
+    entries = sorted(path for path in work.rglob("*") if path.is_file())
     for path in entries[0::3]:
         path.write_bytes(path.read_bytes()[:-1] + b"?")
     for path, other in zip(entries[1::6], entries[2::6], strict=False):

@@ -57,6 +57,13 @@ def test_float32_and_a_mix_give_our_perplexity(tmp_path, model):
         )
 
 
+def test_every_iq_type_gives_our_perplexity(tmp_path):
+    types = "iq3_s", "iq3_xxs", "iq2_s", "iq2_xs", "iq2_xxs"
+    pinned = {f"layers.{index}": name for index, name in enumerate(types)}
+    quantize(MAMBA2_256, path := tmp_path / "m.gguf", dtype="iq3_s", overrides=pinned, **BRIEFLY)
+    assert_same_perplexity(MAMBA2_256, path, 1e-2)
+
+
 @pytest.mark.parametrize("name", HYBRIDS)
 def test_mixes_of_hybrids_give_our_perplexity(tmp_path, name):
     model, path = save_hybrid(name, tmp_path / "m"), tmp_path / "m.gguf"
@@ -158,7 +165,7 @@ def test_the_benchmark_shows_us_ahead_of_llama_quantize(tmp_path):
     ):
         (tmp_path / name).write_text(half)
     script = ROOT / "benchmarks" / "against_llama_quantize.py"
-    options = "--types", "Q3_K_M", "--chunks", 6, "--llama", CURRENT.folder
+    options = "--types", "IQ3_M", "--chunks", 6, "--llama", CURRENT.folder
     run = python(script, MAMBA2_256, tmp_path / "judged", tmp_path / "calibration", *options)
     assert run.code == 0, run.err
     assert float(re.search(r"(\S+)×", run.out)[1]) <= 0.55

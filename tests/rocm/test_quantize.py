@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from dtypesweep.spec.blocks import Experts, Routing
-from tests.helpers import python
+from dtypesweep.spec.blocks import Experts, Mamba2, Routing
+from tests.helpers import edit_tensors, python
 from tests.hipsim.launcher import environment
 from tests.hybrids import GRANITE, STACKED, granite, save_random
 
@@ -18,6 +18,7 @@ from dtypesweep.inputs import calibration
 from dtypesweep.rounding import calibrator
 from dtypesweep.runtimes.llama_cpp.writer import GgufWriter
 calibration._LEAST_TOKENS, calibration._TOKENS_PER_INPUT, calibrator.WINDOW = 256, 0, 16
+calibration._MOST_CARRYING_TOKENS = 0
 quantizer._SCORED_SAMPLE_TOKENS, GgufWriter.mixed_dtypes = 16, ("q4_1", "q8_0")
 main()
 """
@@ -49,8 +50,29 @@ def test_the_device_does_the_work_and_its_file_is_as_good_as_the_cpus(quantize, 
     assert not any(calls["live"].values())
 
 
+def test_a_codebook_is_rounded_there_with_its_outliers_moved(tmp_path):
+    def with_outliers(tensors):
+        tensors["backbone.layers.0.norm.weight"][::32] *= 30
+        tensors["backbone.layers.0.mixer.in_proj.weight"][:, ::32] /= 30
+
+    layers = [[{"mixer": Mamba2(inner=512, states=16, heads=8, groups=2)}]]
+    model = save_random({"model_type": "mamba2"}, layers, tmp_path / "model", 256)
+    edit_tensors(model, with_outliers)
+    options = "--model", model, "--dtype", "q8_0", "--set", "in_proj=iq3_xxs", "--seq-len", 16
+    options += "--calibration-tokens", 1024, "--save", tmp_path / "m.gguf", "--format", "json"
+    base = environment("gfx942", HIPSIM_REPORT=str(tmp_path / "calls.json"))
+    cpus, ours = (
+        python("-c", BRIEFLY, "quantize", *options, "--backend", backend, base=base)
+        for backend in ("cpu", "rocm")
+    )
+    assert (ours.code, cpus.code) == (0, 0), ours.err + cpus.err
+    assert ours.json["results"][0]["kl"] == pytest.approx(cpus.json["results"][0]["kl"], rel=0.25)
+    kernels = json.loads((tmp_path / "calls.json").read_text())["kernels"]
+    assert {"round_vectors", "derive_weights"} <= {*kernels}
+
+
 def test_a_device_that_fills_up_is_an_error_that_keeps_the_work(quantize, tmp_path):
-    run = quantize("rocm", HIPSIM_MEMORY=1_400_000)
+    run = quantize("rocm", HIPSIM_MEMORY=1_150_000)
     assert (run.code, (tmp_path / "rocm.gguf").exists()) == (1, False)
     assert "hipErrorOutOfMemory" in run.json["error"]
     assert run.json["saved_work"]["bytes"] > 0

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.toolchain
 
 # One dtype of each family on each target, and other members on the next.
 DTYPES = {
-    "gfx942": "int4,float16,fp8e4m3,nf4,uint64,binary,q4_k",
+    "gfx942": "int4,float16,fp8e4m3,nf4,uint64,binary,q4_k,iq3_s",
     "gfx950": "q6_k,q2_k,q4_1,bfloat16",
     "gfx1100": "uint3,complex128,mxfp4,nf4,ternary,binary,iq4_xs",
     "gfx1201": "uint4,bfloat16,fp6,nf4,int32,binary,nvfp4",
@@ -31,7 +31,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def dtypes(request, arch):
-    return "all,extended,gguf,nvfp4" if request.config.getoption("everything") else DTYPES[arch]
+    return "all,extended,gguf,iq,nvfp4" if request.config.getoption("everything") else DTYPES[arch]
 
 
 def test_check(arch, dtypes, tmp_path):
@@ -55,9 +55,9 @@ def test_check(arch, dtypes, tmp_path):
 
 
 def test_every_code_of_every_dtype_decodes():
-    options = "--op", "decode", "--dtype", "all,extended,gguf,nvfp4", "--iterations", 1
+    options = "--op", "decode", "--dtype", "all,extended,gguf,iq,nvfp4", "--iterations", 1
     rows = on_rocm("gfx942", "check", *options)["results"]
-    assert [row["status"] for row in rows] == ["pass"] * 53
+    assert [row["status"] for row in rows] == ["pass"] * 58
 
 
 def test_gated_delta_net_passes_in_prefill_and_in_recorded_decoding():

@@ -70,7 +70,7 @@ def gathered(backend, master, tokens, names):
                 found[name] = backend.read(hessians.sums.member(i))
                 np.fill_diagonal(found[name], hessians.diagonals[i])
 
-    gather_by_layer(backend, master, tokens, Gathering(names, use, {}))
+    gather_by_layer(backend, master, tokens, Gathering(names, use))
     return found, sizes
 
 
@@ -80,7 +80,7 @@ def test_the_factor_rebuilds_the_hessian(opened):
     upper, (order,) = np.triu(opened.read(curvature.factor.whole)), curvature.order
     damped = hessian / hessian.diagonal().mean() + 0.03 * np.eye(600)
     np.testing.assert_allclose(upper @ upper.T, damped[np.ix_(order, order)], atol=1e-4)
-    np.testing.assert_array_equal(curvature.compensated_cost[0, order], upper.diagonal() ** 2)
+    np.testing.assert_array_equal(curvature.costs.compensated[0, order], upper.diagonal() ** 2)
 
 
 def textbook_gptq(weights, hessian, steps):
@@ -121,7 +121,7 @@ def test_a_refinement_rounds_each_column_to_the_best_given_the_others(opened, mo
     assert np.isclose(decode(results[1]), values, atol=1e-5).all(1).mean() >= 0.9
 
 
-@pytest.mark.parametrize("name", ["q4_k", "uint3", "nvfp4"])
+@pytest.mark.parametrize("name", ["q4_k", "uint3", "nvfp4", "iq2_xs"])
 def test_a_batch_is_rounded_as_each_matrix_is_alone_and_in_any_blocks_of_rows(opened, name):
     x, random = correlated_inputs(256), np.random.default_rng(1)
     inputs, storage = [x, x[:300, ::-1].copy(), 0 * x], Storage.of(name, "tensor", "gptq")

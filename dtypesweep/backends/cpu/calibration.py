@@ -5,11 +5,12 @@ from numpy.lib.stride_tricks import as_strided
 
 from dtypesweep.arrays import Array
 from dtypesweep.backends.calibration import Batch, Columns, GenericCalibrationOperators
+from dtypesweep.formats.codebooks import VECTOR, Codebook
 from dtypesweep.formats.codec import MatrixSource
 from dtypesweep.formats.elements import Element
 from dtypesweep.formats.packing import pack
 from dtypesweep.formats.search import reciprocal
-from dtypesweep.parallel import row_blocks, thread_map
+from dtypesweep.parallel import row_blocks, spans, thread_map
 
 
 def _draw(logits: Array, uniform: Array) -> Array:
@@ -35,6 +36,27 @@ def _round_member(element: Element, columns: Columns[Array], index: int) -> None
         levels[j] = element.nearest_levels(target * inverses[j])
         errors[j] = weights[j] - (levels[j] * scales[j] + offsets[j])
     codes[:], pulls[:] = element.nearest(levels), 0
+
+
+def _round_member_by_vectors(
+    book: Codebook, columns: Columns[Array], index: int, is_first_pass: bool
+) -> None:
+    coupling, groups = columns.coupling.member(index), columns.groups.member(index).view(np.int32)
+    weights, pulls = columns.weights.member(index), columns.pulls.member(index)
+    errors, codes = columns.errors.member(index), columns.codes.member(index).view(np.uint32)
+    for own, code in zip(spans(len(weights), VECTOR), codes, strict=True):
+        scale, corner = columns.scales.member(index)[groups[own.start, 0]], coupling[own, own]
+        before, moved, errors[own] = errors[own].copy(), errors[own].copy(), 0
+        outside = pulls[own] + coupling[:, own].T @ errors
+        for j in range(VECTOR):
+            moved[j] -= (outside[j] + corner[:, j] @ moved) / corner[j, j]
+        targets, costs = (weights[own] - moved).T, corner.diagonal() ** (1 + is_first_pass)
+        found = book.nearest_codes(np.abs(targets * reciprocal(scale)[:, None]), targets < 0, costs)
+        after = weights[own] - book.vectors(found).T * scale
+        losses = [(each * (corner.T @ each + 2 * outside)).sum(0) for each in (after, before)]
+        is_taken = is_first_pass | (losses[0] < losses[1])
+        errors[own], code[:] = np.where(is_taken, after, before), np.where(is_taken, found, code)
+    pulls[:] = 0
 
 
 class NumpyCalibration(GenericCalibrationOperators[Array]):
@@ -79,6 +101,10 @@ class NumpyCalibration(GenericCalibrationOperators[Array]):
         with np.errstate(over="ignore"):
             for index in range(columns.weights.count):
                 _round_member(element, columns, index)
+
+    def round_vectors(self, book: Codebook, columns: Columns[Array], is_first_pass: bool) -> None:
+        for index in range(columns.weights.count):
+            _round_member_by_vectors(book, columns, index, is_first_pass)
 
     def pack_codes(self, codes: Array, places: Array, bits: int) -> Array:
         def pack_rows(rows: slice) -> Array:

@@ -11,6 +11,7 @@ from dtypesweep.backends.cpu import variants
 from dtypesweep.backends.cpu.calibration import NumpyCalibration
 from dtypesweep.backends.cpu.launches import Operand, Pointer
 from dtypesweep.backends.cpu.tiles import LANES, PANEL_DEPTH, PANEL_LANES, PANEL_VECTORS, vectors
+from dtypesweep.formats.codebooks import Codebook
 from dtypesweep.formats.elements import Element
 
 # The rows of `gram`'s outputs that share a panel.
@@ -77,4 +78,15 @@ class CompiledCalibration(NumpyCalibration):
             tasks=columns.weights.count * math.ceil(rows / PANEL_LANES),
             cost=4 * PANEL_LANES * count**2,
             scratch=PANEL_VECTORS * count,
+        )
+
+    def round_vectors(self, book: Codebook, columns: Columns[Array], is_first_pass: bool) -> None:
+        count, rows = columns.weights.shape
+        self._launch(
+            variants.round_columns(book),
+            "round_vectors",
+            *(*_fields(*columns.operands()), count, rows, is_first_pass),
+            tasks=columns.weights.count * vectors(rows),
+            cost=2 * LANES * count * book.entries,
+            scratch=count,
         )

@@ -3,8 +3,15 @@
 import functools
 
 from dtypesweep.backends import shapes
-from dtypesweep.backends.encoder_constants import for_blocks, for_nearest, for_ranges
+from dtypesweep.backends.encoder_constants import (
+    Definitions,
+    for_blocks,
+    for_element,
+    for_nearest,
+    for_ranges,
+)
 from dtypesweep.backends.source import Variant
+from dtypesweep.formats.codebooks import Codebook
 from dtypesweep.formats.elements import Element
 from dtypesweep.formats.scalings import BY_RANGE
 from dtypesweep.formats.storage import Storage
@@ -14,9 +21,9 @@ CONV, SCAN, ATTENTION = Variant("conv"), Variant("scan"), Variant("attention")
 SCORING, STREAM, CALIBRATION = Variant("score"), Variant("stream"), Variant("calibration")
 
 
-def _format(storage: Storage) -> dict[str, str]:
+def _format(storage: Storage) -> Definitions:
     element = storage.element
-    return {"FORMAT": element.device_type, "SCALING": storage.scaling.device_type(element)}
+    return for_element(element) | {"SCALING": storage.scaling.device_type(element)}
 
 
 @functools.cache
@@ -34,6 +41,8 @@ def encoder(storage: Storage) -> Variant:
 
 @functools.cache
 def round_columns(element: Element) -> Variant:
+    if isinstance(element, Codebook):
+        return Variant.of("round_vectors", **for_element(element))
     return Variant.of("round_columns", FORMAT=element.device_type, **for_nearest(element))
 
 

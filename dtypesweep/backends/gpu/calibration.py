@@ -20,6 +20,7 @@ from dtypesweep.backends.gpu.masters import Masters
 from dtypesweep.backends.gpu.plans import Plan
 from dtypesweep.backends.gpu.runtime import Runtime, over
 from dtypesweep.backends.gpu.source import Program
+from dtypesweep.formats.codebooks import Codebook
 from dtypesweep.formats.codec import MatrixSource
 from dtypesweep.formats.elements import Element
 
@@ -105,14 +106,20 @@ class DeviceCalibration(GenericCalibrationOperators[DeviceTensor]):
         plan = over(_BY_COLUMN, math.prod(out.shape))
         self.runtime.launch(plan, x, ids, float(limit), out, *out.shape, kernel="take_columns")
 
-    def round_columns(self, element: Element, columns: Columns[DeviceTensor]) -> None:
+    def _round(self, element: Element, columns: Columns[DeviceTensor], *more: int) -> None:
         count, rows = columns.weights.shape
-        plan = Plan(
-            plans.round_columns(element), columns.weights.count * ceil_div(rows, SPAN), SPAN
-        )
-        self.runtime.launch(
-            plan, ColumnsOperands((*map(_operand, columns.operands()),)), count, rows
-        )
+        blocks = columns.weights.count * ceil_div(rows, SPAN)
+        span = ColumnsOperands((*map(_operand, columns.operands()),))
+        plan = Plan(plans.round_columns(element), blocks, SPAN)
+        self.runtime.launch(plan, span, count, rows, *more)
+
+    def round_columns(self, element: Element, columns: Columns[DeviceTensor]) -> None:
+        self._round(element, columns)
+
+    def round_vectors(
+        self, book: Codebook, columns: Columns[DeviceTensor], is_first_pass: bool
+    ) -> None:
+        self._round(book, columns, is_first_pass)
 
     def pack_codes(self, codes: DeviceTensor, places: DeviceTensor, bits: int) -> Array:
         runtime, size = self.runtime, ceil_div(math.prod(codes.shape) * bits, 8)

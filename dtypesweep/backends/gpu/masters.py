@@ -10,10 +10,12 @@ import weakref
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
+from typing import cast
 
 import numpy as np
 
 from dtypesweep.arrays import WORD_MASK, Array
+from dtypesweep.backends.calibration import Resident
 from dtypesweep.backends.gpu.driver import OutOfMemory
 from dtypesweep.backends.gpu.layout import DeviceTensor, Key, ceil_div
 from dtypesweep.backends.gpu.plans import Plan
@@ -70,6 +72,8 @@ class Masters:
 
     def fetch(self, source: MatrixSource) -> DeviceTensor:
         """It is good until the scope ends or more memory is taken, which may drop what is kept."""
+        if isinstance(source, Resident):
+            return cast(DeviceTensor, source.tensor)
         if tensor := self._kept.get(source) or self._held.get(source):
             return tensor
         rows, columns = source.shape

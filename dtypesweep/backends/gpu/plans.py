@@ -3,10 +3,11 @@
 import functools
 from dataclasses import dataclass
 
-from dtypesweep.backends.encoder_constants import for_blocks, for_nearest, for_ranges
+from dtypesweep.backends.encoder_constants import for_blocks, for_element, for_nearest, for_ranges
 from dtypesweep.backends.gpu.driver import Target
 from dtypesweep.backends.gpu.layout import QUARTERS, WARP, Tiling, ceil_div
 from dtypesweep.backends.gpu.source import Program
+from dtypesweep.formats.codebooks import Codebook
 from dtypesweep.formats.elements import NARROW_BITS, Element
 from dtypesweep.formats.scalings import BY_RANGE
 from dtypesweep.formats.storage import Storage
@@ -43,9 +44,9 @@ class SplitPlan(Plan):
 
 
 def format_program(file: str, storage: Storage, **definitions: int | str) -> Program:
-    element, scaling = storage.element.device_type, storage.scaling.device_type(storage.element)
+    element, scaling = for_element(storage.element), storage.scaling.device_type(storage.element)
     group = storage.group or 0
-    return Program.of(file, FORMAT=element, SCALING=scaling, GROUP=group, **definitions)
+    return Program.of(file, **element, SCALING=scaling, GROUP=group, **definitions)
 
 
 @functools.cache
@@ -66,6 +67,8 @@ def search_ranges(storage: Storage) -> Program | None:
 
 @functools.cache
 def round_columns(element: Element) -> Program:
+    if isinstance(element, Codebook):
+        return Program.of("round_vectors", **for_element(element))
     return Program.of("round_columns", FORMAT=element.device_type, **for_nearest(element))
 
 

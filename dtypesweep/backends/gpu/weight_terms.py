@@ -5,6 +5,7 @@ from typing import Literal
 
 from dtypesweep.backends.gpu.driver import Target
 from dtypesweep.backends.gpu.layout import K_TILE, QUARTERS, ceil_div
+from dtypesweep.formats.codebooks import Codebook
 from dtypesweep.formats.elements import NormalFloat4
 from dtypesweep.formats.storage import Storage
 
@@ -41,6 +42,8 @@ def weight_terms(storage: Storage, target: Target) -> WeightTerms:
     group = storage.group or K_TILE
     if element.level_bits <= _BFLOAT16_BITS and group % K_TILE == 0:
         return WeightTerms("LEVELS", 1, float16)
+    if isinstance(element, Codebook) and float16:
+        return WeightTerms("LEVELS", 1, True)
     if element.bits > _BFLOAT16_BITS or not float16:
         return WeightTerms("WEIGHTS", 3)
     if isinstance(element, NormalFloat4) and group % K_TILE == 0:

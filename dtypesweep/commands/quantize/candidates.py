@@ -17,6 +17,7 @@ from dtypesweep.formats.storage import Storage
 from dtypesweep.measure.input_survey import HEADROOM, SurveyedInputs
 from dtypesweep.models.stored import Recipe
 from dtypesweep.rounding.damage import sample_rows
+from dtypesweep.rounding.outliers import Typical
 from dtypesweep.runtimes.base import Group, Runtime, Writer
 from dtypesweep.spec.master import Master, MasterTensor
 
@@ -27,6 +28,7 @@ _SAFE_WEIGHT = 2.0**-7
 # A scale has underflowed if the squared error is this many times what larger weights would have,
 # and is at least this share of the weights' own squares.
 _UNDERFLOW_RATIO, _UNDERFLOW_SHARE = 4, 1e-3
+_TYPICAL_BITS = 5
 
 
 def _asked_for(
@@ -94,6 +96,19 @@ def holding_weights(asked: Candidates, master: Master) -> Candidates:
     return _without_faults(
         asked, lambda name, storage: _weight_fault(master.tensors[name], storage)
     )
+
+
+def typical_roundings(
+    writer: Writer, candidates: Candidates, rounds_inputs: bool
+) -> dict[str, Typical]:
+    """They owe nothing to a budget, so that each file of a ladder is as it would be alone."""
+    typical: dict[str, Typical] = {}
+    for group, storages in candidates.items():
+        if compensated := [storage for storage in storages if storage.fit == "gptq"]:
+            storage = min(compensated, key=lambda each: abs(each.dtype.bits - _TYPICAL_BITS))
+            inputs = writer.input_format(storage) if rounds_inputs else None
+            typical |= dict.fromkeys(group, Typical(storage, inputs))
+    return typical
 
 
 def formats_to_survey(writer: Writer, candidates: Candidates) -> dict[str, set[ActivationFormat]]:

@@ -26,7 +26,8 @@ from dtypesweep.rounding.saved_work import SavedWork, bytes_in
 def _context(job: QuantizeJob, backend: Backend, report: QuantizeReport) -> object:
     """Gives all that the steps' results depend on, down to the code that computes them."""
     tokenizer, place = job.workload.tokenizer, (report.device, backend.kernels, report.versions)
-    inputs = job.workload.settings, job.workload.batch, tokenizer and sorted(tokenizer.ends)
+    settings = job.workload.settings, job.workload.calibration.token_count
+    inputs = *settings, job.workload.batch, tokenizer and sorted(tokenizer.ends)
     # This also refuses a model that is too large to sample from, before any work.
     sampling = job.samples_text and sampling_plan(backend, job.workload)
     return job.runtime.name, sampling, *inputs, *place, python_digest(), sources_digest()
@@ -106,7 +107,10 @@ def quantize(
 ) -> QuantizeReport:
     if isinstance(job, Refusal):
         return job.report
-    described = job.workload.described(activations=job.activations, verify=verify)
+    tokens = job.workload.calibration.token_count
+    described = job.workload.described(
+        activations=job.activations, verify=verify, calibration_tokens=tokens
+    )
     report = blank_report(job.goal, job.sizes, runtime=job.runtime.name, **described)
     if nearest := job.sizes.nearest(job.goal):
         return replace(report, complete=True, nearest_budget=nearest)

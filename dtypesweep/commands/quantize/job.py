@@ -20,7 +20,7 @@ from dtypesweep.errors import DtypesweepWarning, InputError, collecting_warnings
 from dtypesweep.files import require_room, same_file
 from dtypesweep.formats.registry import find_dtype
 from dtypesweep.inputs.text import STANDARD_INPUT
-from dtypesweep.measure.request import MOST_TOKENS, PathLike, WorkloadRequest
+from dtypesweep.measure.request import MOST_TOKENS, Calibrating, PathLike, WorkloadRequest
 from dtypesweep.measure.workload import Workload
 from dtypesweep.measure.workloads import load_workload, workload_class
 from dtypesweep.models.stored import Recipe
@@ -171,10 +171,10 @@ def prepare(request: WorkloadRequest, goal: Goal, saving: Saving) -> QuantizeJob
         raise InputError(f"with a list of budgets, {option('save')} names a folder, and not {path}")
     if goal.dtype is not None:
         runtime.require_dtype(find_dtype(goal.dtype))
-        if request.calibration_text is not None and request.rounding.fit != "gptq":
-            raise InputError(
-                f"with one dtype, {option('calibration')} needs {option('fit', 'gptq')}"
-            )
+        given = request.calibrating or Calibrating()
+        for name, value in ("calibration", given.text), ("calibration_tokens", given.tokens):
+            if value is not None and request.rounding.fit != "gptq":
+                raise InputError(f"with one dtype, {option(name)} needs {option('fit', 'gptq')}")
     if goal.has_sizes and (refusal := _refusal(request, goal, saving, runtime)):
         return refusal
     workload = load_workload(replace(request, source=replace(request.source, needs_tokenizer=True)))

@@ -9,7 +9,11 @@ import numpy as np
 from dtypesweep.arrays import Array
 from dtypesweep.backends.base import Backend
 from dtypesweep.backends.shapes import CALIBRATION_SHAPES, EncodeShape
-from dtypesweep.commands.quantize.candidates import bearing_inputs, formats_to_survey
+from dtypesweep.commands.quantize.candidates import (
+    bearing_inputs,
+    formats_to_survey,
+    typical_roundings,
+)
 from dtypesweep.commands.quantize.goal import Limit
 from dtypesweep.commands.quantize.job import QuantizeJob
 from dtypesweep.commands.sweep.records import Row
@@ -19,15 +23,18 @@ from dtypesweep.errors import InputError
 from dtypesweep.files import require_room
 from dtypesweep.formats.codec import Encoded
 from dtypesweep.formats.storage import Storage
+from dtypesweep.inputs.calibration import WINDOW
 from dtypesweep.inputs.text import with_prefix
 from dtypesweep.measure import metrics
 from dtypesweep.measure.input_survey import SurveyedInputs, survey_inputs
 from dtypesweep.measure.workload import Workload
 from dtypesweep.models.stored import Recipe, StoredModel, fallbacks_of
 from dtypesweep.parallel import thread_map
-from dtypesweep.rounding.calibrator import Calibrator, calibration_shape
+from dtypesweep.rounding.calibrator import Calibrator
+from dtypesweep.rounding.costs import Costs
 from dtypesweep.rounding.damage import predict_damage, studied_matrices
 from dtypesweep.rounding.mix import Mixes, search_smallest
+from dtypesweep.rounding.outliers import OutlierSearch
 from dtypesweep.rounding.probes import probe_windows
 from dtypesweep.rounding.progress import OnProgress
 from dtypesweep.rounding.sampling import sample_text, sampled_batches, sampled_model
@@ -35,10 +42,13 @@ from dtypesweep.rounding.saved_work import SavedMatrices, SavedWork
 from dtypesweep.runtimes import FLOAT32
 from dtypesweep.spec.blocks import Attention
 from dtypesweep.spec.master import MasterTensor
+from dtypesweep.spec.rescaling import column_factors, rescaled
 
 _SCORED_SAMPLE_TOKENS = 4096
 # The file stores −exp(A_log), whose rounding moves its KL a little from that of the mix in memory.
 _KL_MARGIN = 0.999
+# A type that takes twice as long to decode must do 7% less damage.
+_SLOWNESS_POWER = 0.1
 
 
 def _scored_shape(workload: Workload) -> tuple[int, int]:
@@ -48,7 +58,7 @@ def _scored_shape(workload: Workload) -> tuple[int, int]:
 def sampling_plan(backend: Backend, workload: Workload) -> object:
     """Gives all that a backend's free memory decides about the sampled texts."""
     model, prefix = sampled_model(backend, workload.master), len(workload.calibration.prefix)
-    shapes = _scored_shape(workload), calibration_shape(workload.master.architecture)
+    shapes = _scored_shape(workload), (workload.calibration.windows, WINDOW)
     return model.storages, [
         sampled_batches(backend, model, count, prefix + length) for count, length in shapes
     ]
@@ -83,16 +93,36 @@ class Quantizer:
         # Calibration and probing see the master as the file holds it, with no overrides.
         as_stored = replace(workload, recipe=Recipe(self._master))
         self._calibrator = Calibrator(backend, as_stored, on_progress, saved)
-        self._saved, self._rounded = saved, SavedMatrices(saved)
+        self._saved = saved
         self._runner = workload.evaluator(backend, verify)
         self._runner.expect([])
         storages = dict.fromkeys(itertools.chain(*job.candidates.values()))
         backend.expect([*map(EncodeShape, storages), *CALIBRATION_SHAPES])
         self.master_scores = self._runner.run_master()
+        self._costs = self._calibrate()
         self._survey(with_prefix(workload.inputs, workload.prefix))
         # The mix may rest only on these, and never on the text that it is scored on.
         windows = probe_windows(self._calibrator.inputs) if self.job.has_choices else None
         self._calibration_inputs = {} if windows is None else self._survey(windows)
+
+    def _calibrate(self) -> dict[str, Costs]:
+        """Moves the outliers, and gives the costs that the mix will need."""
+        job, master = self.job, self._master
+        typical = typical_roundings(job.writer, job.candidates, job.activations != FLOAT32)
+        search = OutlierSearch(self._backend, master, typical, self._saved)
+        # A tied embedding's Hessian is then at hand when it is rounded.
+        needed = [master.head] * (master.architecture.tied and master.head in typical)
+        names = studied_matrices(master) if job.has_choices else needed
+        costs = self._calibrator.rough_costs(names, search)
+        if not (factors := search.factors(job.writer.held)):
+            return costs
+        self.job = replace(job, writer=job.writer.with_master(rescaled(master, factors)))
+        self._master = self.job.writer.master
+        self._calibrator = self._calibrator.for_master(self._master)
+        # All that is saved from here on depends on what the factors were chosen for.
+        self._saved = self._saved.part(typical)
+        scaled = column_factors(master.architecture, factors)
+        return costs | {k: costs[k].with_scaled_columns(scaled[k]) for k in costs if k in scaled}
 
     def _survey(self, tokens: Array) -> dict[str, SurveyedInputs]:
         """Also drops each candidate that cannot bear its matrix's inputs."""
@@ -123,51 +153,71 @@ class Quantizer:
         return StoredModel(master, in_order, activations=formats)
 
     def _damages(self) -> list[Array]:
-        """Gives each group's damage in each of its candidates."""
+        """Gives each group's damage in each of its candidates, with a little more for slowness."""
         job = self.job
         candidates = {k: storages for group, storages in job.candidates.items() for k in group}
         inputs = {} if job.activations == FLOAT32 else self._calibration_inputs
         surveyed = {name: inputs[name] for name in studied_matrices(self._master) if name in inputs}
         formats = {name: [*map(job.writer.input_format, candidates[name])] for name in surveyed}
         errors = {name: surveyed[name].error_table(formats[name]) for name in surveyed}
-        damage = predict_damage(
-            self._backend, self._master, self._calibrator, candidates, errors, self._on_progress
-        )
-        return [np.sum([damage[name] for name in group], 0) for group in job.candidates]
+        known = self._master, self._calibrator.inputs, self._costs, candidates, errors
+        damage = predict_damage(self._backend, *known, self._on_progress, self._saved)
+        return [
+            np.sum([damage[name] for name in group], 0)
+            * np.power([*map(job.writer.decoding_time, storages)], _SLOWNESS_POWER)
+            for group, storages in job.candidates.items()
+        ]
+
+    def _mix(self, options: list[int]) -> object:
+        """Says what a mix is, to the saved work."""
+        storages = self._model(options).storages.values()
+        return self.job.activations, [(s.dtype.name, s.scale) for s in storages]
+
+    def _rounded(self, options: list[int]) -> StoredModel:
+        saved = SavedMatrices(self._saved, self._mix(options))
+        return self._calibrator.round_in_order(self._model(options), saved)
 
     def _kl(self, options: list[int]) -> float:
-        model = self._model(options)
-        step = (
-            "KL",
-            self.job.activations,
-            [(s.dtype.name, s.scale) for s in model.storages.values()],
-        )
-        if (known := self._saved.recall(step)) is not None:
+        if (known := self._saved.recall(step := ("KL", self._mix(options)))) is not None:
             return float(known)
-        (model,) = self._calibrator.round_all([model], self._rounded)
+        model = self._rounded(options)
         self._on_progress("Measuring a mix", 0, 1)
         kl = metrics.language_metrics(self._runner.run(model).scores, None).kl
         kl = np.inf if kl is None or np.isnan(kl) else kl
         self._saved.keep(step, np.array(kl))
         return kl
 
-    def _best(self, damages: list[Array], limit: Limit) -> list[int]:
+    def _smallest(self, mixes: Mixes, most_kl: float, chosen: list[list[int]]) -> list[int]:
+        """Each try takes a file's room on the disk, so only the last that passed is kept."""
+        passed: list[int] | None = None
+
+        def measure(options: list[int]) -> float:
+            nonlocal passed
+            kl = self._kl(options)
+            passed, beaten = (options, passed) if kl <= most_kl else (passed, options)
+            if beaten and beaten not in chosen:
+                SavedMatrices(self._saved, self._mix(beaten)).discard()
+            return kl
+
+        return search_smallest(mixes, most_kl, measure)
+
+    def _best(self, damages: list[Array], limit: Limit, chosen: list[list[int]]) -> list[int]:
         sizes = self.job.sizes
         allowed = sizes.allowed(limit)
         room = None if allowed is None else int(allowed) - self.job.writer.fixed_bytes
         mixes = Mixes([*map(np.array, sizes.by_group())], damages, room)
         if limit.kl is None:
             return mixes.options(mixes.largest)
-        return search_smallest(mixes, _KL_MARGIN * limit.kl, self._kl)
+        return self._smallest(mixes, _KL_MARGIN * limit.kl, chosen)
 
     def choose(self) -> list[StoredModel]:
         """Gives a rounded model for each of the goal's limits."""
-        job = self.job
-        chosen = [[0] * len(job.candidates)] * len(job.goal.limits)
-        if job.has_choices:
-            damages = self._damages()
-            chosen = [self._best(damages, limit) for limit in job.goal.limits]
-        return self._calibrator.round_all([*map(self._model, chosen)], self._rounded)
+        job, chosen = self.job, list[list[int]]()
+        damages = self._damages() if job.has_choices else None
+        for limit in job.goal.limits:
+            only = [0] * len(job.candidates)
+            chosen.append(self._best(damages, limit, chosen) if damages else only)
+        return [*map(self._rounded, chosen)]
 
     def write(self, model: StoredModel, path: Path) -> list[Path]:
         written: set[str] = set()

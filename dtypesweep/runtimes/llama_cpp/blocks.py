@@ -8,7 +8,8 @@ import numpy as np
 
 from dtypesweep.arrays import Array
 from dtypesweep.formats.block_scalings import TwoLevel
-from dtypesweep.formats.codec import Encoded, codes_of, storage_of
+from dtypesweep.formats.codebooks import Records
+from dtypesweep.formats.codec import Encoded, codes_of, scales_of, storage_of
 from dtypesweep.formats.elements import FullySigned
 from dtypesweep.formats.packing import pack
 
@@ -98,9 +99,60 @@ _LAYOUTS: dict[str, Callable[[_Blocks], list[Array]]] = {
     **{"q6_k": _q6_k, "q5_k": _q5_k, "q4_k": _q4_k, "iq4_xs": _iq4_xs, "q3_k": _q3_k},
     **{"mxfp4": _four_bits, "q2_k": _q2_k},
 }
+
+
+@dataclass(frozen=True)
+class _CodebookBlocks:
+    """A row for each block, as in `_Blocks`."""
+
+    indices: Array
+    signs: Array
+    counts: Array
+
+    def signs_and_count(self) -> Array:
+        """Gives a word for each 32 weights: four sets of 7 signs, and on top of them the count."""
+        shifted = self.signs.reshape(len(self.signs), -1, 4) << np.arange(0, 28, 7, dtype="u4")
+        words: Array = np.bitwise_or.reduce(shifted, -1) | self.counts << 28
+        return words.astype("<u4").view(np.uint8)
+
+
+def _iq3_s(block: _CodebookBlocks) -> list[Array]:
+    return [
+        block.indices,
+        _packed(block.indices >> 8, 1, 1),
+        block.signs,
+        _packed(block.counts, 4, 1),
+    ]
+
+
+def _iq2_s(block: _CodebookBlocks) -> list[Array]:
+    return [
+        block.indices,
+        block.signs,
+        _packed(block.indices >> 8, 2, 1),
+        _packed(block.counts, 4, 1),
+    ]
+
+
+def _iq2_xs(block: _CodebookBlocks) -> list[Array]:
+    codes = (block.indices | block.signs << 9).astype("<u2").view(np.uint8)
+    return [codes, _packed(block.counts, 4, 1)]
+
+
+def _iq2_xxs(block: _CodebookBlocks) -> list[Array]:
+    halves = [part.reshape(len(part), -1, 4) for part in (block.indices, block.signs_and_count())]
+    return [np.concatenate(halves, -1).reshape(len(block.indices), -1)]
+
+
+# The same, after the block's float16.
+_CODEBOOK_LAYOUTS: dict[str, Callable[[_CodebookBlocks], list[Array]]] = {
+    "iq3_s": _iq3_s,
+    "iq3_xxs": lambda block: [block.indices, block.signs_and_count()],
+    **{"iq2_s": _iq2_s, "iq2_xs": _iq2_xs, "iq2_xxs": _iq2_xxs},
+}
 _FLOATS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 # Each dtype that a file can hold, to ggml's name for it.
-GGML_NAMES = {name: name.upper() for name in _LAYOUTS} | _FLOATS
+GGML_NAMES = {name: name.upper() for name in (*_LAYOUTS, *_CODEBOOK_LAYOUTS)} | _FLOATS
 
 
 def ggml_block(name: str) -> int:
@@ -108,22 +160,36 @@ def ggml_block(name: str) -> int:
     return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]][0]
 
 
-def ggml_bytes(encoded: Encoded) -> Array:
-    """Gives [rows, bytes]."""
-    storage, rows = storage_of(encoded), encoded.shape[0]
-    if encoded.dtype in _FLOATS:
-        return encoded.packed.reshape(rows, -1)
+def _level_fields(encoded: Encoded, codes: Array) -> list[Array]:
     assert encoded.scales is not None
-    scaling, block = storage.scaling, ggml_block(GGML_NAMES[encoded.dtype])
-    codes = codes_of(encoded, slice(0, rows)).reshape(-1, block)
+    storage = storage_of(encoded)
     if isinstance(storage.element, FullySigned):
         codes = codes ^ 1 << storage.dtype.bits - 1  # ggml counts up from the lowest level
-    words = encoded.scales.reshape(len(codes), -1)
+    scaling, words = storage.scaling, encoded.scales.reshape(len(codes), -1)
     header, scales, offsets = (
         scaling.fields(words) if isinstance(scaling, TwoLevel) else [words] * 3
     )
     blocks = _Blocks(
         codes=codes, header=header.copy().view(np.uint8), scales=scales, offsets=offsets
     )
-    fields = [field.astype(np.uint8, copy=False) for field in _LAYOUTS[encoded.dtype](blocks)]
-    return np.hstack(fields).reshape(rows, -1)
+    return _LAYOUTS[encoded.dtype](blocks)
+
+
+def _codebook_fields(encoded: Encoded, codes: Array, scaling: Records) -> list[Array]:
+    fields = scaling.fields(codes, scales_of(encoded, slice(None)))
+    indices, signs = scaling.book.indices_and_signs(fields.codes)
+    blocks = _CodebookBlocks(indices.reshape(len(codes), -1), signs, fields.counts)
+    return [fields.units.copy().view(np.uint8), *_CODEBOOK_LAYOUTS[encoded.dtype](blocks)]
+
+
+def ggml_bytes(encoded: Encoded) -> Array:
+    """Gives [rows, bytes]."""
+    scaling, rows = storage_of(encoded).scaling, encoded.shape[0]
+    if encoded.dtype in _FLOATS:
+        return encoded.packed.reshape(rows, -1)
+    codes = codes_of(encoded, slice(0, rows)).reshape(-1, ggml_block(GGML_NAMES[encoded.dtype]))
+    if isinstance(scaling, Records):
+        fields = _codebook_fields(encoded, codes, scaling)
+    else:
+        fields = _level_fields(encoded, codes)
+    return np.hstack([field.astype(np.uint8, copy=False) for field in fields]).reshape(rows, -1)

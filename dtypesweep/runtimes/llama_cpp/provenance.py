@@ -2,7 +2,7 @@
 
 from dtypesweep.checkpoints.tokenizer import Tokenizer
 from dtypesweep.errors import warn
-from dtypesweep.runtimes.likeness import is_near, other_model, require_finite
+from dtypesweep.runtimes.likeness import is_near, other_model, unlike_tensors
 from dtypesweep.runtimes.llama_cpp.architectures import gguf_architecture
 from dtypesweep.runtimes.llama_cpp.layout import queries_and_keys
 from dtypesweep.runtimes.llama_cpp.limits import obstacles_to_running
@@ -10,21 +10,16 @@ from dtypesweep.runtimes.llama_cpp.metadata import architecture_keys, difference
 from dtypesweep.runtimes.llama_cpp.model import as_stored
 from dtypesweep.runtimes.llama_cpp.reader import GgufModel
 from dtypesweep.spec.master import Master
-from dtypesweep.spec.tensors import HEAD
 
 
 def _require_same_weights(file: GgufModel, master: Master) -> None:
-    ours, model = as_stored(master), master.architecture
+    model = master.architecture
     # Without RoPE, some writers reorder these rows all the same, which changes nothing.
     any_order = {name for name, block in queries_and_keys(model).items() if not block.rotated}
-    for name in file.decoded.tensors:
-        require_finite(file, name)
-        # llama-quantize rounds Gated DeltaNet's small projections too.
-        is_rounded = file.decoded.spec(name).role in ("matrix", "gate")
-        original = ours.tensors.get(ours.head if name == HEAD else name)
-        if original is None or name in any_order or is_near(file, name, original, is_rounded):
-            continue
-        if name != model.final_norm or not is_near(file, name, master.tensors[name], is_rounded):
+    # llama-quantize rounds Gated DeltaNet's small projections too.
+    rounded = {k for k in file.decoded.tensors if file.decoded.spec(k).role in ("matrix", "gate")}
+    for name in (k for k in unlike_tensors(file, as_stored(master), rounded) if k not in any_order):
+        if name != model.final_norm or not is_near(file, name, master.tensors[name], False):
             raise other_model(file.path, master, f"its {name} has other values")
         warn(
             f"{file.path} scales its logits by embedding_multiplier and not by lm_head_multiplier, "

@@ -1,11 +1,13 @@
 """Writes a model as a GGUF file, a tensor at a time, in parts if it is large."""
 
+import copy
 import math
 import tempfile
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Self
 
 import gguf
 import numpy as np
@@ -34,6 +36,7 @@ from dtypesweep.runtimes.llama_cpp.model import (
     sizes,
     with_conv_bias,
 )
+from dtypesweep.runtimes.llama_cpp.speeds import decoding_time
 from dtypesweep.runtimes.llama_cpp.vocabulary import vocabulary_of
 from dtypesweep.spec.master import Master
 
@@ -111,6 +114,7 @@ class GgufWriter(Writer):
     mixed_dtypes = tuple(name for name in GGML_NAMES if name != "mxfp4")
     largest_cached = LARGEST_FLOAT16
     input_format = staticmethod(input_format)
+    decoding_time = staticmethod(decoding_time)
 
     def __init__(self, source: WriterSource) -> None:
         if source.scale:
@@ -139,6 +143,11 @@ class GgufWriter(Writer):
             if tensor.parts[0][0] in self._deciders:
                 group = tuple(self._deciders[name] for name, _ in tensor.parts)
                 self.groups.setdefault(group, []).append(tensor)
+
+    def with_master(self, master: Master) -> Self:
+        writer = copy.copy(self)
+        writer.master, writer._tensors = master, self._tensors | master.tensors
+        return writer
 
     @property
     def weights(self) -> int:

@@ -17,19 +17,15 @@ from dtypesweep.runtimes.vllm import folder, modules, schemes
 from dtypesweep.runtimes.vllm.reader import FolderModel, read_folder
 from dtypesweep.runtimes.vllm.writer import FolderWriter
 from dtypesweep.spec.master import Master
-from dtypesweep.spec.tensors import HEAD
 
 
 def _require_same_model(saved: FolderModel, master: Master) -> None:
     theirs, ours = saved.decoded.architecture, master.architecture
     if replace(theirs, tied=ours.tied) != ours:
         raise likeness.other_model(saved.path, master, "its sizes or its config's settings differ")
-    for name in saved.decoded.tensors:
-        likeness.require_finite(saved, name)
-        original = master.tensors[master.head if name == HEAD else name]
-        if not likeness.is_near(saved, name, original, is_rounded=name in saved.quantised):
-            smoothed = ", as they are after AWQ or SmoothQuant too" * ("norm" in name)
-            raise likeness.other_model(saved.path, master, f"its {name} has other values{smoothed}")
+    for name in likeness.unlike_tensors(saved, master, saved.quantised):
+        smoothed = ", as they are after AWQ or SmoothQuant too" * ("norm" in name)
+        raise likeness.other_model(saved.path, master, f"its {name} has other values{smoothed}")
 
 
 class Vllm(Runtime):

@@ -1,11 +1,13 @@
 """Writes a model as a whole checkpoint in compressed-tensors' format."""
 
+import copy
 import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -107,6 +109,19 @@ class FolderWriter(Writer):
             if is_vision or (self._source.mtp and DRAFT.search(name)):
                 yield name, require_floats(tensor, name, self.master.source)
 
+    def with_master(self, master: Master) -> Self:
+        writer = copy.copy(self)
+        writer.master = _with_fused_ranges(master)
+        return writer
+
+    def _centre(self, name: str) -> int:
+        """Gives what the model adds to a tensor's stored values."""
+        return MODEL_TYPES[self.master.architecture.family].is_zero_centred(name)
+
+    def held(self, name: str, values: Array) -> Array:
+        stored = (values - self._centre(name)).astype(element_type(self._unswept[name][0]))
+        return stored.astype(np.float32) + self._centre(name)
+
     def candidates(
         self, group: Group, dtype: DType | None, fit: str, pinned: bool
     ) -> list[Storage]:
@@ -184,13 +199,11 @@ class FolderWriter(Writer):
 
     def _as_stored(self, name: str) -> Array:
         """Gives a tensor that is not swept as a checkpoint holds it."""
-        (kind, shape), model = self._unswept[name], self.master.architecture
+        kind, shape = self._unswept[name]
         values = self.master.tensors[name].read().reshape(shape)
         if name in self._stored_rows:
             values = values[np.argsort(self._stored_rows[name])]
-        if MODEL_TYPES[model.family].is_zero_centred(name):
-            values = values - 1
-        return values.astype(element_type(kind))
+        return (values - self._centre(name)).astype(element_type(kind))
 
     def _matrices(self, group: Group, storage: Storage, encode: Encode) -> NamedTensors:
         master, stacks = self.master, dict[str, list[Array]]()

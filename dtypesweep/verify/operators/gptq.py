@@ -8,11 +8,13 @@ from numpy.random import Generator
 from dtypesweep.arrays import Array
 from dtypesweep.backends.calibration import SPAN, Batch, Columns
 from dtypesweep.backends.shapes import EncodeShape, RoundColumnsShape, Shape
+from dtypesweep.formats.codebooks import Codebook
 from dtypesweep.formats.registry import DType
 from dtypesweep.formats.storage import Storage
 from dtypesweep.reference import calibration as reference
 from dtypesweep.verify.case import Arrays, Case, cases_of, normal
 from dtypesweep.verify.operator import Operator
+from dtypesweep.verify.operators import gptq_vectors
 from dtypesweep.verify.operators.stored import dtype_case
 from dtypesweep.verify.outputs import GuardedMemory, Output
 
@@ -73,7 +75,9 @@ def _compensated(storage: Storage) -> Storage | None:
 
 
 def _rounding_cases(dtype: DType, first: bool) -> Iterator[Case]:
-    if _compensated(Storage.of(dtype)):
+    if isinstance(dtype.element, Codebook):
+        yield from gptq_vectors.cases(dtype)
+    elif _compensated(Storage.of(dtype)):
         for span, rows in (SPAN, 67), (23, 5):
             yield dtype_case("gptq", dtype, "channel", span=span, rows=rows)
 
@@ -85,6 +89,8 @@ def _rounding_shapes(storage: Storage) -> list[Shape]:
 
 def _make_rounding(case: Case, random: Generator) -> Arrays:
     (span, rows), element = case.take("span rows"), case.storage.element
+    if isinstance(element, Codebook):
+        return gptq_vectors.make(case, random, element)
     low, high = element.extreme_levels
     arrays = {k: normal(random, _MEMBERS * span, rows) for k in ("weights", "pulls", "errors")}
     arrays["errors"] /= 8
@@ -102,6 +108,8 @@ def _make_rounding(case: Case, random: Generator) -> Arrays:
 def _run_rounding(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output]:
     """A tie may fall either way, so each column is judged on the errors of those before it."""
     backend, element, weights = memory.backend, case.storage.element, arrays["weights"]
+    if isinstance(element, Codebook):
+        return gptq_vectors.run(memory, case, arrays, element)
     span, groups = arrays["coupling"].shape[1], arrays["groups"][:, 0]
     shapes = {arrays[k].shape for k in ("weights", "pulls", "errors")}
     if groups.min() < 0 or span > SPAN or shapes != {(_MEMBERS * span, weights.shape[1])}:

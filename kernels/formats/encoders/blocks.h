@@ -1,33 +1,7 @@
 // The twins of the scalings in dtypesweep/formats/block_scalings.py. The host defines what search.h
-// needs, and NEIGHBOURS, the stored scales to try, as steps from the nearest.
-//
-// `encode_span` takes SPAN weights of a row. TEAM threads, of which each has a span, share a block
-// of TwoLevel. The program declares both first, with Writer, team_rank and sync_team.
+// needs.
 
 #include "formats/encoders/search.h"
-
-constexpr float LARGEST_HALF = 65504;
-__device__ const int NEIGHBOUR_STEPS[] = NEIGHBOURS;
-
-// What the threads of a team tell each other about the groups of their block.
-struct Findings {
-  Floats scales[16], depths[16];
-  Bits entries[16];
-};
-
-struct Span {
-  const Floats* weights;
-  i64 first_column;
-  Importance importance;
-  bool searches;
-  float tensor_scale;
-  Findings& findings;
-};
-
-DEVICE Bits half_words(Floats values) {
-  values = clipped(values, -LARGEST_HALF, LARGEST_HALF);
-  return from_lanes<Bits>([&](int lane) { return float_to_half(lanes(values)[lane]); });
-}
 
 // ggml rounds with the scale in float32, and only then stores it in float16.
 template <int WIDTH>
@@ -124,13 +98,7 @@ DEVICE void encode_span(TwoLevel<GROUPS, SCALE_BITS, OFFSET_BITS>, const Span& s
   if (team_rank()) return;
   out.put_scale(converted<u16>(scale_unit.word));
   if (OFFSET_BITS) out.put_scale(converted<u16>(depth_unit.word));
-  Bits pending = 0;
-  for (int g = 0, filled = 0; g < GROUPS; ++g) {
-    pending |= found.entries[g] << filled;
-    if ((filled += SCALE_BITS + OFFSET_BITS) < 16) continue;
-    out.put_scale(converted<u16>(pending));
-    pending >>= 16, filled -= 16;
-  }
+  put_entries(found.entries, GROUPS, SCALE_BITS + OFFSET_BITS, out);
 }
 
 template <typename Element = Format>

@@ -3,8 +3,6 @@
 
 constexpr float LOWEST = LOWEST_LEVEL, HIGHEST = HIGHEST_LEVEL;
 
-DEVICE Floats reciprocal(Floats scales) { return fabsf(scales) > 1e-30f ? 1 / scales : 0; }
-
 DEVICE Floats nearest_integers(Floats scaled) {
   return rintf(fminf(fmaxf(scaled, LOWEST), HIGHEST));
 }

@@ -15,6 +15,8 @@ DEVICE Floats clipped(Floats values, float low, float high) {
   return smaller(Floats(high), larger(Floats(low), values));
 }
 
+DEVICE Floats reciprocal(Floats scales) { return fabsf(scales) > 1e-30f ? 1 / scales : 0; }
+
 DEVICE Range widened(Range range, Floats value) {
   return {smaller(range.low, value), larger(range.high, value)};
 }

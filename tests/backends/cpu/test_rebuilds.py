@@ -11,10 +11,10 @@ from tests.helpers import command, copy_product
 
 pytestmark = pytest.mark.rebuilds
 # Between them, these take every branch that depends on the processor.
-DTYPES = "q4_k,float16,iq4_nl,mxfp4"
+DTYPES = "q4_k,float16,iq4_nl,mxfp4,iq3_xxs"
 
 
-@pytest.mark.parametrize("dtypes", ["all", "extended,gguf,nvfp4"])
+@pytest.mark.parametrize("dtypes", ["all", "extended,gguf,iq,nvfp4"])
 def test_this_processor_passes_all_of_check(cli, dtypes):
     run = cli("check", "--kernels", "compiled", "--iterations", 1, "--dtype", dtypes)
     assert (run.code, " 0 failed, 0 skipped" in run.out) == (0, True), run.out
@@ -63,6 +63,8 @@ def test_they_link_for_arm(target, magic):
         ("search.h", "its_error < error", "its_error <= error", "q4_k", "encode"),
         ("calibration.cpp", "larger(first, column + PANEL_LANES)", "first", None, "gram"),
         ("round_columns.cpp", "coupling(i, column)", "coupling(column, i)", "int4", "gptq"),
+        ("round_vector.h", "loss(moved) < loss(errors)", "-1", "iq2_xs", "gptq"),
+        ("entries.h", "pulls[i] < least", "sizes[i] < least", "iq3_xxs", "gptq"),
     ],
 )
 def test_check_notices_a_planted_bug(tmp_path, file, right, wrong, dtype, op):

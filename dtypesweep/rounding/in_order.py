@@ -1,0 +1,220 @@
+"""Rounds a model's matrices in the order that they run, each to make up for the errors before it.
+
+Two streams go through the layers: the master's, and that of the model as it is rounded so far. A
+matrix is fitted, on the rounded stream's inputs, to the master's outputs; one that writes to the
+stream, to the master's stream itself (Qronos, arXiv 2505.11695; QEP, arXiv 2504.09629). An expert
+sees too few tokens for that, so experts and the head are rounded on the master's inputs.
+"""
+
+from collections.abc import Callable, Collection, Generator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+
+from dtypesweep.arrays import Array
+from dtypesweep.backends.base import Backend
+from dtypesweep.backends.operators import Operators, Tensor
+from dtypesweep.models.blocks.layer import normalise, run_branch
+from dtypesweep.models.blocks.parts import BlockRun, LayerState
+from dtypesweep.models.language import Chunk, LanguageModel, Schedule
+from dtypesweep.models.mounted import MountedWeights
+from dtypesweep.models.stored import StoredModel
+from dtypesweep.rounding.correction import Correction, ErrorSums
+from dtypesweep.rounding.curvature import Curvature
+from dtypesweep.rounding.hessians import (
+    Gatherer,
+    Gathering,
+    Hessians,
+    HessianTap,
+    gather_head,
+    input_sets,
+)
+from dtypesweep.rounding.twins import Pair, Reached, Twins, halves
+from dtypesweep.spec.architecture import Branch, Sublayer
+from dtypesweep.spec.blocks import Experts, Mlp
+
+# Takes the name of each member of a batch.
+Round = Callable[[list[str], Curvature, Correction | None], None]
+
+
+@dataclass(frozen=True)
+class _Place:
+    """A branch, and the two streams: as its sublayer found them, and as they are added to."""
+
+    layer: int
+    sublayer: Sublayer
+    branch: Branch
+    prefix: str
+    before: Pair
+    streams: Pair
+
+    @property
+    def ends_in_a_matrix(self) -> bool:
+        return not (isinstance(block := self.branch.block, Mlp) and block.output_gate)
+
+
+class InOrder:
+    """`model` must give each calibrated matrix, of those in `left` once `round` has had it."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        model: StoredModel,
+        inputs: Array,
+        left: Collection[str],
+        round: Round,
+    ) -> None:
+        self._backend, self._inputs, self._left, self._round = backend, inputs, left, round
+        self._model = master = model.master
+        self._master = MountedWeights(backend, StoredModel.nearly_unrounded(master))
+        self._rounded = MountedWeights(backend, model)
+        schedule = Schedule.of(backend, master.architecture, len(inputs), inputs.shape[1], None)
+        self._chunks = schedule.chunks
+
+    def _gathering(self, sums: ErrorSums | None = None, is_of_outputs: bool = False) -> Gathering:
+        backend = self._backend
+
+        def use(hessians: Hessians) -> None:
+            # Experts' batches come from within a scope of varying sizes.
+            with backend.scope(varying=False):
+                curvature = Curvature.of(backend, hessians.sums, hessians.diagonals)
+                correction = Correction(backend, sums, curvature, is_of_outputs) if sums else None
+                for names in hessians.takers:
+                    with backend.scope():
+                        self._round(names, curvature, correction)
+
+        return Gathering(self._left, use)
+
+    def _run_branch(
+        self, ops: Operators, weights: MountedWeights, place: _Place, x: Pair, sequences: int
+    ) -> None:
+        """Takes the first of `x`, and adds to the second."""
+        alone = (replace(place.sublayer, branches=(place.branch,)),)
+        state = LayerState.empty(self._backend, alone, sequences, x[0].shape[0] // sequences)
+        state.reset(self._backend)
+        normed = normalise(ops, weights, place.layer, place.sublayer, x[0])
+        run_branch(ops, weights, place.layer, place.branch, normed, x[1], state)
+
+    def _advance(
+        self, ops: Operators, weights: MountedWeights, place: _Place, chunks: list[Chunk]
+    ) -> None:
+        """Takes one model's stream past the branch."""
+        own = weights is self._rounded
+        for chunk in chunks:
+            with self._backend.scope():
+                x = place.before[own][chunk.rows, :], place.streams[own][chunk.rows, :]
+                self._run_branch(ops, weights, place, x, chunk.sequences)
+
+    def _joined(self, pair: Pair, rows: slice) -> Tensor:
+        both = self._backend.empty(2 * (rows.stop - rows.start), pair[0].shape[1])
+        for stream, half in zip(pair, halves(both), strict=True):
+            self._backend.copy(stream[rows, :], half)
+        return both
+
+    def _fit(
+        self, place: _Place, takers: list[list[str]], earlier: list[str], kept: Tensor | None
+    ) -> None:
+        """Rounds the matrices of one set of inputs. The last also advances the master's stream."""
+        backend, (rows, columns) = self._backend, self._model.tensors[takers[0][0]].shape
+        is_last = takers == self._input_sets(place)[-1]
+        mends_stream = is_last and place.ends_in_a_matrix
+        twins = Twins(self._master, self._rounded, earlier, stops=not is_last)
+        gatherer = sums = None
+        if any(name in self._left for (name,) in takers):
+            sums = ErrorSums(backend, columns, rows if mends_stream else columns)
+            gatherer = Gatherer(backend, self._model, takers, self._gathering(sums, mends_stream))
+        elif not is_last:
+            return
+        for chunk in self._chunks:
+            with backend.scope():
+                both = self._joined(place.streams, chunk.rows)
+                is_alone = place.before is place.streams
+                x = both if is_alone else self._joined(place.before, chunk.rows), both
+                with suppress(Reached):
+                    self._run_branch(twins.operators, self._master, place, x, 2 * chunk.sequences)
+                if is_last:
+                    backend.copy(halves(both)[0], place.streams[0][chunk.rows, :])
+                if kept is not None:
+                    backend.copy(twins.inputs[1], kept[chunk.rows, :])
+                if gatherer and sums:
+                    errors, rounded = halves(both) if mends_stream else twins.inputs
+                    backend.scale_add(rounded, -1, errors, errors)
+                    if mends_stream and (factor := place.branch.output_factor) not in (0, 1):
+                        backend.scale_add(errors, 1 / factor, None, errors)
+                    gatherer.add(0, twins.inputs[1])
+                    sums.add(twins.inputs[1], errors)
+        if gatherer:
+            gatherer.finish()
+
+    def _names(self, place: _Place) -> list[str]:
+        names = self._model.layer(place.layer).values()
+        return [name for name in names if name.startswith(f"{place.prefix}.")]
+
+    def _input_sets(self, place: _Place) -> list[list[list[str]]]:
+        return input_sets(self._model, names := self._names(place), names)
+
+    def _add_outputs(self, place: _Place, name: str, inputs: Tensor) -> None:
+        """Advances the rounded stream, from the inputs of the branch's last matrix."""
+        backend, run = self._backend, BlockRun(self._backend, self._rounded, place.prefix)
+        for chunk in self._chunks:
+            with backend.scope():
+                outputs = run.project(inputs[chunk.rows, :], name.split(".")[-2])
+                x = place.streams[1][chunk.rows, :]
+                backend.scale_add(outputs, place.branch.output_factor, x, x)
+
+    def _through_dense(self, place: _Place) -> None:
+        backend, earlier, tokens = self._backend, list[str](), self._inputs.size
+        *first, last = self._input_sets(place)
+        with ExitStack() as mounted:
+            for takers in first:
+                with backend.scope():
+                    self._fit(place, takers, earlier, None)
+                earlier += (name for (name,) in takers)
+                mounted.enter_context(self._rounded.holding(earlier))
+            columns = self._model.tensors[last[0][0]].shape[1]
+            # With its last inputs kept, the rounded branch need not run a second time.
+            keeps = place.ends_in_a_matrix and 4 * tokens * columns <= backend.spare_bytes
+            kept = backend.empty(tokens, columns) if keeps else None
+            with backend.scope():
+                self._fit(place, last, earlier, kept)
+            mounted.enter_context(self._rounded.holding(self._names(place)))
+            if kept is None:
+                self._advance(backend, self._rounded, place, self._chunks)
+            else:
+                self._add_outputs(place, last[0][0], kept)
+
+    def _through_experts(self, place: _Place) -> None:
+        names, whole = self._names(place), [Chunk(0, self._inputs.size, 1)]
+        with self._backend.scope():
+            tap = HessianTap(self._master, names, self._gathering())
+            self._advance(tap.operators, self._master, place, whole)
+            tap.finish()
+        with self._rounded.holding(k for k in names if self._model.spec(k).expert is None):
+            self._advance(self._backend, self._rounded, place, whole)
+
+    def _through_sublayer(self, index: int, sublayer: Sublayer, x: Pair) -> None:
+        layer = self._model.architecture.layer_name(index)
+        with self._rounded.holding([f"{layer}.{sublayer.norm}.weight"]):
+            every = slice(0, self._inputs.size)
+            before = halves(self._joined(x, every)) if sublayer.branches[1:] else x
+            for branch in sublayer.branches:
+                place = _Place(index, sublayer, branch, f"{layer}.{branch.name}", before, x)
+                has_experts = isinstance(branch.block, Experts)
+                with self._backend.scope():
+                    (self._through_experts if has_experts else self._through_dense)(place)
+
+    def layers(self) -> Generator[int, None, None]:
+        """Counts them as they are done, and then does the head. It needs the rounded embedding."""
+        backend, architecture = self._backend, self._model.architecture
+        with backend.scope():
+            ids = backend.upload(self._inputs.reshape(-1, 1))
+            x = halves(backend.empty(2 * self._inputs.size, architecture.width))
+            for weights, stream in zip((self._master, self._rounded), x, strict=True):
+                backend.expect(weights.model.shapes(self._chunks[0].stop))
+                with weights.holding([architecture.embedding]):
+                    LanguageModel(weights).embed(backend, ids, stream)
+            for index, layer in enumerate(architecture.layers):
+                with self._master.holding_layer(index, stacked=False):
+                    for sublayer in layer:
+                        self._through_sublayer(index, sublayer, x)
+                yield index + 1
+            gather_head(self._master, x[0], self._chunks, self._gathering())
