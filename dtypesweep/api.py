@@ -213,6 +213,7 @@ def quantize(
     runtime: str = LLAMA_CPP,
     scale: str | None = None,
     calibration_tokens: int | None = None,
+    rescale: bool = True,
 ) -> QuantizeReport:
     """Writes a file for one of `max_size`, `max_kl` and `dtype`, and measures it.
 
@@ -232,7 +233,9 @@ def quantize(
         calibrating=Calibrating.to_quantize(fit, calibration, calibration_tokens),
     )
     check_budget(Budget(), request, verify)
-    saving = job.Saving(save=save, runtime=runtime, activations=activations, mtp=bool(mtp))
+    saving = job.Saving(
+        save=save, runtime=runtime, activations=activations, mtp=bool(mtp), rescale=bool(rescale)
+    )
     prepared = job.prepare(request, goal, saving)
     report = command.quantize(prepared, backend_request, verify, on_progress or no_progress)
     write_ladder_page(prepared, report)

@@ -52,6 +52,9 @@ def _keep_reports_out(chosen: dict[str, Any], is_ladder: bool) -> None:
 @click.option(
     "--no-mtp", is_flag=True, help="Leave out a draft (MTP) layer, which older builds do not load."
 )
+@click.option(
+    "--no-rescale", is_flag=True, help="Move no outliers between tensors, so LoRA adapters fit."
+)
 @options.overrides
 @options.activations("the runtime's")
 @options.source(None)
@@ -82,6 +85,7 @@ def quantize(**chosen: Any) -> None:
         runtime=chosen["runtime"],
         activations=chosen["activations"],
         mtp=not chosen["no_mtp"],
+        rescale=not chosen["no_rescale"],
     )
     # The reporter tries the files that will be written, and a folder's have no names yet.
     if saves_folder := find_runtime(saving.runtime).saves_folder:

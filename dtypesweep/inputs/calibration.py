@@ -14,11 +14,11 @@ from dtypesweep.spec.architecture import Architecture
 WINDOW = 128
 _LEAST_TOKENS = 1 << 14
 _TOKENS_PER_INPUT = 8
-# Carrying errors forward gains from more tokens, so a small model takes as many as keep tokens ×
-# weights within the first, up to the second.
-_CARRYING_WORK, _MOST_CARRYING_TOKENS = 2e11, 1 << 16
-# Rough Hessians take this share of the least tokens.
-_ROUGH_SHARE = 4
+# Carrying errors forward gains from more tokens, which a small model can afford.
+_MOST_CARRYING_TOKENS = 1 << 16
+_AFFORDABLE_TOKENS_TIMES_WEIGHTS = 2e11
+# Hessians that need only be rough take one in this many of a sweep's windows.
+_ROUGH_STRIDE = 4
 # A stretch of this many tokens that two texts share is no accident.
 _SHARED_TOKENS = 32
 
@@ -31,13 +31,13 @@ def windows_wanted(architecture: Architecture, carries_errors: bool = False) -> 
     shapes = [spec.shape for spec in architecture.tensors.values() if spec.swept]
     tokens = max(_LEAST_TOKENS, _TOKENS_PER_INPUT * max(columns for _, columns in shapes))
     if carries_errors:
-        affordable = int(_CARRYING_WORK / sum(map(math.prod, shapes)))
+        affordable = int(_AFFORDABLE_TOKENS_TIMES_WEIGHTS / sum(map(math.prod, shapes)))
         tokens = max(tokens, min(affordable, _MOST_CARRYING_TOKENS))
     return tokens // WINDOW
 
 
 def rough_windows(windows: Array, architecture: Architecture) -> Array:
-    return windows[:: max(1, _ROUGH_SHARE * len(windows) // windows_wanted(architecture))]
+    return windows[:: max(1, _ROUGH_STRIDE * len(windows) // windows_wanted(architecture))]
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from dtypesweep.arguments import check_integer, check_path, check_seed, option
-from dtypesweep.errors import InputError
+from dtypesweep.errors import InputError, warn
 from dtypesweep.formats.storage import check_fit, parse_scale
 from dtypesweep.inputs.calibration import WINDOW, windows_wanted
 from dtypesweep.inputs.text import STANDARD_INPUT
@@ -90,6 +90,8 @@ class Calibrating:
     def windows(self, architecture: Architecture) -> int:
         if self.tokens is None:
             return windows_wanted(architecture, self.carries_errors)
+        if 4 * self.tokens < (usual := WINDOW * windows_wanted(architecture)):
+            warn(f"{self.tokens} tokens are few to calibrate on, and {usual} do better")
         return int(self.tokens) // WINDOW
 
     @classmethod

@@ -12,7 +12,7 @@ from dtypesweep.commands.quantize.job import QuantizeJob, Refusal
 from dtypesweep.commands.quantize.records import QuantizeReport
 from dtypesweep.files import drafting
 from dtypesweep.report import render
-from dtypesweep.report.quantize_view import ladder_table, scoring, where_it_loads
+from dtypesweep.report.quantize_view import RESCALED, ladder_table, scoring, where_it_loads
 from dtypesweep.report.view import View
 from dtypesweep.runtimes import LLAMA_CPP
 
@@ -65,7 +65,8 @@ def _command(job: QuantizeJob) -> list[str]:
     given |= {"seq-len": scored.seq_len, "batch": scored.batch, "max-tokens": scored.max_tokens}
     for flag, value in (given | {"activations": job.activations}).items():
         words += [] if value is None else [f"--{flag}", str(value)]
-    return [*words, *["--no-mtp"] * (not job.mtp), "--save", job.path.resolve().name]
+    words += ["--no-mtp"] * (not job.mtp) + ["--no-rescale"] * (not job.rescale)
+    return [*words, "--save", job.path.resolve().name]
 
 
 def _code_block(words: list[str]) -> str:
@@ -90,6 +91,7 @@ def ladder_page(job: QuantizeJob, report: QuantizeReport) -> str:
         f"dtypesweep {report.versions['dtypesweep']} chose a type for each matrix, for the least "
         f"KL in each size, and rounded it {_METHODS[report.settings['fit']]}. It calibrated on "
         f"{'text that the model wrote' if sampled else 'another text'}, and not on the scored one.",
+        *[RESCALED] * report.rescaled,
         _code_block(_command(job)),
     ]
     return _sealed(

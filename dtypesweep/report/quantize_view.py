@@ -15,6 +15,8 @@ from dtypesweep.report.view import Column, Table, View
 from dtypesweep.runtimes import LLAMA_CPP
 from dtypesweep.spec.tensors import kind_of, layer_of
 
+RESCALED = "Outliers were moved between tensors, so the checkpoint's LoRA adapters do not fit."
+
 
 @dataclass
 class _Share:
@@ -131,6 +133,7 @@ def quantize_view(report: QuantizeReport) -> View:
             f"The layers' linears take {report.budgeted_bits:.2f} bits a weight. The embedding and "
             "the head stay in 16."
         )
+    facts += [f"{RESCALED} --no-rescale leaves them."] * report.rescaled
     facts += notes.master_note(report.master_perplexity)
     last = _verdict(report) + notes.ending(report)
     last += [f"{report.saved_work}."] if report.saved_work else []

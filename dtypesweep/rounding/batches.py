@@ -17,7 +17,7 @@ from dtypesweep.spec.master import Master
 
 
 class BatchRounder:
-    """`start` runs `put` on another thread. With `keeps`, results are also held in `recent`."""
+    """`start` runs `put` on another thread. Results go into `recent` at once, if it is given."""
 
     def __init__(
         self,
@@ -26,11 +26,10 @@ class BatchRounder:
         wanted: Mapping[str, list[Storage]],
         put: Callable[[Key, Encoded], None],
         start: Callable[[Work], None],
-        keeps: bool = False,
+        recent: dict[Key, Encoded] | None = None,
     ) -> None:
         self._backend, self._master, self._wanted = backend, master, wanted
-        self._put, self._start, self._keeps = put, start, keeps
-        self.recent: dict[Key, Encoded] = {}
+        self._put, self._start, self._recent = put, start, recent
         for storage in dict.fromkeys(itertools.chain(*wanted.values())):
             backend.expect([EncodeShape(storage), RoundColumnsShape(storage)])
 
@@ -49,5 +48,6 @@ class BatchRounder:
                     own = curvature.members(members)
                     rounded = round_compensated(backend, sources, storage, own)
                 results = [((k, storage), v) for k, v in zip(names[members], rounded, strict=True)]
-                self.recent.update(results if self._keeps else ())
+                if self._recent is not None:
+                    self._recent.update(results)
                 self._start(partial(thread_map, lambda result: self._put(*result), results))

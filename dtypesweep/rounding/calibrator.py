@@ -1,10 +1,8 @@
 """Rounds a model's matrices by GPTQ, on one backend and one calibration."""
 
-import copy
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from functools import cached_property
-from typing import Self
 
 import numpy as np
 
@@ -13,6 +11,7 @@ from dtypesweep.backends.base import Backend
 from dtypesweep.backends.calibration import Batch
 from dtypesweep.backends.operators import Tensor
 from dtypesweep.backends.shapes import CALIBRATION_SHAPES
+from dtypesweep.formats.codec import Encoded
 from dtypesweep.formats.storage import Storage
 from dtypesweep.inputs.calibration import WINDOW, rough_windows
 from dtypesweep.inputs.text import with_prefix
@@ -34,8 +33,7 @@ from dtypesweep.rounding.outliers import OutlierSearch
 from dtypesweep.rounding.progress import OnProgress, no_progress
 from dtypesweep.rounding.sampling import sample_text
 from dtypesweep.rounding.saved_work import NoSavedWork, SavedMatrices
-from dtypesweep.rounding.spill import RoundedMatrices
-from dtypesweep.spec.master import Master
+from dtypesweep.rounding.spill import Key, RoundedMatrices
 from dtypesweep.spec.tensors import HEAD
 
 # Takes the name of each member of a batch. An embedding that is only looked up has no curvature.
@@ -65,7 +63,7 @@ class Calibrator:
     @cached_property
     def inputs(self) -> Array:
         """Gives token ids [windows, tokens], with any BOS."""
-        master, calibration = self._workload.master, self._workload.calibration
+        master, calibration = self._master, self._workload.calibration
         if (tokens := calibration.tokens) is None:
             purpose, shape = "text to calibrate on", (calibration.windows, WINDOW)
             backend, on_progress = self._backend, self._on_progress
@@ -73,12 +71,6 @@ class Calibrator:
                 backend, master, calibration, purpose, shape, on_progress, self._saved
             )
         return with_prefix(tokens, calibration.prefix)
-
-    def for_master(self, master: Master) -> Self:
-        """Gives one with the same text, for a master that computes the same."""
-        calibrator = copy.copy(self)
-        calibrator._master = master
-        return calibrator
 
     @cached_property
     def _rooms(self) -> dict[str, Batch[Tensor]]:
@@ -204,22 +196,27 @@ class Calibrator:
             task(names, Curvature.of(backend, Batch(backend.upload(sums)), diagonals))
 
     def round_in_order(self, model: StoredModel, saved: SavedMatrices) -> StoredModel:
-        """Carries errors forward, so `saved` must hold only this very model's matrices."""
+        """Carries errors forward, so `saved` must hold only this very model's matrices.
+
+        Its master may be a rescaling of the workload's.
+        """
         embedding, needed = self._master.architecture.embedding, model.needing_calibration
         left = {name: [storage] for name, storage in needed.items() if (name, storage) not in saved}
+        # Those of the present layer, which may not be on the disk yet.
+        recent: dict[Key, Encoded] = {}
         with one_behind() as save:
-            rounder = BatchRounder(self._backend, self._master, left, saved.put, save, keeps=True)
+            rounder = BatchRounder(self._backend, model.master, left, saved.put, save, recent)
             if embedding in left:
                 self._for_embedding(rounder.round)
             if names := left.keys() - {embedding}:
-                so_far = model.with_rounded(lambda *key: rounder.recent.get(key) or saved.get(key))
+                so_far = model.with_rounded(lambda *key: recent.get(key) or saved.get(key))
                 in_order = InOrder(self._backend, so_far, self.inputs, names, rounder.round)
                 self._backend.expect(CALIBRATION_SHAPES)
                 depth = self._master.architecture.depth
                 self._on_progress("Rounding", 0, depth)
                 with closing(in_order.layers()) as layers:
                     for done in layers:
-                        rounder.recent.clear()
+                        recent.clear()
                         self._on_progress("Rounding", done, depth)
         return model.with_rounded(lambda *key: saved.get(key))
 

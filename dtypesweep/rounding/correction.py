@@ -43,10 +43,12 @@ class Correction:
     ) -> None:
         self._backend, self._is_of_outputs = backend, is_of_outputs
         (total, chance), (order,) = sums.halves, curvature.order
+        # The halves' sum, and then their difference.
         backend.scale_add(chance, 1, total, total)
         backend.scale_add(chance, -2, total, chance)
         triangle = Triangle(backend, curvature.factor)
         ids, spare = backend.upload(order[:, None]), backend.empty(*total.shape)
+        # The squared error that a fit to each would remove.
         gains = []
         for part in total, chance:
             backend.take_rows(part, ids, spare)

@@ -53,7 +53,7 @@ class _Place:
 
 
 class InOrder:
-    """`model` must give each calibrated matrix, of those in `left` once `round` has had it."""
+    """Calls `round` for the matrices in `left`. After that, `model` must give them rounded."""
 
     def __init__(
         self,
@@ -85,24 +85,29 @@ class InOrder:
         return Gathering(self._left, use)
 
     def _run_branch(
-        self, ops: Operators, weights: MountedWeights, place: _Place, x: Pair, sequences: int
+        self,
+        ops: Operators,
+        weights: MountedWeights,
+        place: _Place,
+        before: Tensor,
+        stream: Tensor,
+        sequences: int,
     ) -> None:
-        """Takes the first of `x`, and adds to the second."""
         alone = (replace(place.sublayer, branches=(place.branch,)),)
-        state = LayerState.empty(self._backend, alone, sequences, x[0].shape[0] // sequences)
+        state = LayerState.empty(self._backend, alone, sequences, stream.shape[0] // sequences)
         state.reset(self._backend)
-        normed = normalise(ops, weights, place.layer, place.sublayer, x[0])
-        run_branch(ops, weights, place.layer, place.branch, normed, x[1], state)
+        normed = normalise(ops, weights, place.layer, place.sublayer, before)
+        run_branch(ops, weights, place.layer, place.branch, normed, stream, state)
 
     def _advance(
         self, ops: Operators, weights: MountedWeights, place: _Place, chunks: list[Chunk]
     ) -> None:
         """Takes one model's stream past the branch."""
-        own = weights is self._rounded
+        side = (self._master, self._rounded).index(weights)
         for chunk in chunks:
             with self._backend.scope():
-                x = place.before[own][chunk.rows, :], place.streams[own][chunk.rows, :]
-                self._run_branch(ops, weights, place, x, chunk.sequences)
+                x = place.before[side][chunk.rows, :], place.streams[side][chunk.rows, :]
+                self._run_branch(ops, weights, place, *x, chunk.sequences)
 
     def _joined(self, pair: Pair, rows: slice) -> Tensor:
         both = self._backend.empty(2 * (rows.stop - rows.start), pair[0].shape[1])
@@ -130,7 +135,7 @@ class InOrder:
                 is_alone = place.before is place.streams
                 x = both if is_alone else self._joined(place.before, chunk.rows), both
                 with suppress(Reached):
-                    self._run_branch(twins.operators, self._master, place, x, 2 * chunk.sequences)
+                    self._run_branch(twins.operators, self._master, place, *x, 2 * chunk.sequences)
                 if is_last:
                     backend.copy(halves(both)[0], place.streams[0][chunk.rows, :])
                 if kept is not None:
@@ -146,8 +151,8 @@ class InOrder:
             gatherer.finish()
 
     def _names(self, place: _Place) -> list[str]:
-        names = self._model.layer(place.layer).values()
-        return [name for name in names if name.startswith(f"{place.prefix}.")]
+        own = place.branch.block.tensors(self._model.architecture.width)
+        return [f"{place.prefix}.{name}" for name in own]
 
     def _input_sets(self, place: _Place) -> list[list[list[str]]]:
         return input_sets(self._model, names := self._names(place), names)
@@ -172,8 +177,9 @@ class InOrder:
                 mounted.enter_context(self._rounded.holding(earlier))
             columns = self._model.tensors[last[0][0]].shape[1]
             # With its last inputs kept, the rounded branch need not run a second time.
-            keeps = place.ends_in_a_matrix and 4 * tokens * columns <= backend.spare_bytes
-            kept = backend.empty(tokens, columns) if keeps else None
+            with_streams = 4 * tokens * (columns + 2 * self._model.architecture.width)
+            can_keep = place.ends_in_a_matrix and with_streams <= backend.spare_bytes
+            kept = backend.empty(tokens, columns) if can_keep else None
             with backend.scope():
                 self._fit(place, last, earlier, kept)
             mounted.enter_context(self._rounded.holding(self._names(place)))

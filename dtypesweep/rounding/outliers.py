@@ -129,13 +129,13 @@ class OutlierSearch:
         self._found[name] = _best_factors(self._backend, self._master, *known)
         self._saved.keep(self._step(name), self._found[name])
 
-    def factors(self, held: Callable[[str, Array], Array]) -> dict[str, Array]:
-        """`held` gives a norm's weights as the file would hold them. The factors allow for it."""
+    def factors(self, as_written: Callable[[str, Array], Array]) -> dict[str, Array]:
+        """`as_written` gives a norm's weights as the file holds them. The factors allow for it."""
         master, found = self._master, self._found.items()
         factors = {self._junctions[name].maker: own for name, own in found if (own != 1).any()}
         for maker in (name for name in factors if not master.spec(name).swept):
             weights = master.tensors[maker].read()[0]
-            stored = held(maker, weights / factors[maker])
-            is_usable = weights * stored > 0
-            factors[maker] = np.divide(weights, stored, factors[maker].copy(), where=is_usable)
+            stored = as_written(maker, weights / factors[maker])
+            ones = np.ones_like(weights)
+            factors[maker] = np.divide(weights, stored, ones, where=weights * stored > 0)
         return factors

@@ -75,8 +75,8 @@ class Writer(ABC):
     def with_master(self, master: Master) -> Self:
         """Gives the writer of its master with other values, which compute the same."""
 
-    def held(self, name: str, values: Array) -> Array:
-        """Gives what the file would make of these values for a norm's weights."""
+    def as_written(self, name: str, values: Array) -> Array:
+        """Gives what the file would make of these values, for a tensor that is not swept."""
         return values
 
     @staticmethod

@@ -14,7 +14,7 @@ from dtypesweep.spec.architecture import Architecture, Branch, Sublayer
 from dtypesweep.spec.blocks import Attention, Experts, GatedDelta, Mamba2, Mlp
 from dtypesweep.spec.master import Master
 
-# Those of some junctions' channels, by their makers.
+# A factor for each channel, by the name of the tensor that makes the channels.
 Factors = Mapping[str, Array]
 
 # Factors are few, so that a norm which holds them can be told from another model's.
@@ -30,6 +30,8 @@ def nearest_factors(octaves: Array) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Junction:
+    """Channels, with the tensor that makes them and every tensor that takes them."""
+
     # A norm's weight or a matrix, whose last elements or rows make the channels.
     maker: str
     takers: list[str]

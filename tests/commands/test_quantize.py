@@ -142,6 +142,12 @@ def test_a_budget_that_cannot_be_met_names_one_that_can(cli, save, option, limit
     assert cli(*words, run.out.split()[-1]).code == 0
 
 
+def test_very_few_tokens_of_calibration_are_warned_of(save):
+    with pytest.warns(DtypesweepWarning, match="300 tokens are few"):
+        report = quantize(MAMBA2, save, dtype="q8_0", calibration_tokens=300, **SCORED)
+    assert report.settings["calibration_tokens"] == 256
+
+
 def test_a_preset_has_no_vocabulary(monkeypatch, save):
     monkeypatch.setitem(PRESETS, "tiny", mamba.preset(32, 2, 64))
     report = quantize("tiny", save, max_size="40kB", backend="cpu")

@@ -10,7 +10,9 @@ from dtypesweep import InputError, quantize
 from dtypesweep.backends import cache
 from dtypesweep.commands.outcome import Interrupted
 from dtypesweep.commands.quantize.quantizer import Quantizer
+from dtypesweep.rounding.saved_work import SavedMatrices
 from tests.helpers import CHECKPOINTS, copy_checkpoint, edit_tensors, python
+from tests.hybrids import HYBRIDS, save_random
 
 pytestmark = pytest.mark.usefixtures("brief_calibration")
 
@@ -68,6 +70,36 @@ def test_after_kills_and_damage_the_file_is_the_same(tmp_path):
     assert quantize(MODEL, out / "m.gguf", **OPTIONS).ok
     assert os.listdir(out) == ["m.gguf"]
     assert (out / "m.gguf").read_bytes() == (tmp_path / "whole.gguf").read_bytes()
+
+
+@pytest.mark.filterwarnings("ignore:the master is no better than chance")
+@pytest.mark.parametrize("saved_matrices", [0, 20])
+def test_a_stop_between_any_matrices_changes_nothing(tmp_path, monkeypatch, saved_matrices):
+    """The model has a tied embedding, outliers, and an expert that is shared."""
+
+    def with_outliers(tensors):
+        tensors["model.layers.0.input_layernorm.weight"][::16] = 20
+
+    def put_some(saved, key, value):
+        if len(names) == stop_after:
+            raise KeyboardInterrupt
+        names.append(key[0])
+        put(saved, key, value)
+
+    config, layers = HYBRIDS["qwen-experts"]
+    model = save_random(config | {"tie_word_embeddings": True}, layers, tmp_path / "model")
+    edit_tensors(model, with_outliers)
+    put, names, stop_after = SavedMatrices.put, [], None
+    monkeypatch.setattr(SavedMatrices, "put", put_some)
+    options = {"dtype": "q4_0", "backend": "cpu"}
+    assert quantize(model, tmp_path / "whole.gguf", **options).rescaled
+    assert len(names) == len({*names})
+    names, stop_after = [], saved_matrices
+    with pytest.raises(Interrupted):
+        quantize(model, tmp_path / "m.gguf", **options)
+    stop_after = None
+    assert quantize(model, tmp_path / "m.gguf", **options).ok
+    assert (tmp_path / "m.gguf").read_bytes() == (tmp_path / "whole.gguf").read_bytes()
 
 
 @pytest.mark.parametrize("change", ["nothing", "seed", "weights"])

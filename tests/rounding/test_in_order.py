@@ -99,10 +99,11 @@ def test_each_matrix_is_fitted_on_the_inputs_that_the_finished_model_gives_it(
             np.testing.assert_allclose(fitted_on[name], expected, rtol=1e-3, atol=1e-3)
 
 
-def test_a_file_beats_the_sweeps_gptq_on_the_same_text(backend, tmp_path, monkeypatch):
-    monkeypatch.setattr("dtypesweep.rounding.outliers.OutlierSearch.factors", lambda *_: {})
+def test_a_file_beats_the_sweeps_gptq_on_the_same_text(backend, tmp_path):
     options = {"text": TEXT, "dtype": "q4_0", "backend": backend, "activations": "float32"}
-    report = quantize(MAMBA, tmp_path / "m.gguf", calibration_tokens=16384, **options)
+    report = quantize(
+        MAMBA, tmp_path / "m.gguf", calibration_tokens=16384, rescale=False, **options
+    )
     (swept,) = sweep(model=MAMBA, fit="gptq", **options).results
     assert report.settings["calibration_tokens"] == 16384
     assert report.results[0].kl < 0.93 * swept.kl

@@ -6,6 +6,9 @@ from ml_dtypes import bfloat16
 from safetensors.numpy import load_file
 
 from dtypesweep import InputError, quantize, sweep
+from dtypesweep.commands.quantize.quantizer import Quantizer
+from dtypesweep.measure.metrics import language_metrics
+from dtypesweep.report.quantize_view import quantize_view
 from dtypesweep.spec.rescaling import junctions, nearest_factors, rescaled
 from tests.helpers import (
     MAMBA,
@@ -23,17 +26,16 @@ pytestmark = [
 
 SCORED = {"text": TEXT, "max_tokens": 128, "backend": "cpu"}
 NORM = "model.layers.0.input_layernorm.weight"
-CHOOSE_FACTORS = "dtypesweep.rounding.outliers.OutlierSearch.factors"
 
 
 @pytest.fixture
 def factors_everywhere(monkeypatch):
-    def drawn(search, held):
+    def drawn(search, as_written):
         random = np.random.default_rng(0)
         every = junctions(search._master.architecture)
         return {each.maker: nearest_factors(random.uniform(-3, 3, each.count)) for each in every}
 
-    monkeypatch.setattr(CHOOSE_FACTORS, drawn)
+    monkeypatch.setattr("dtypesweep.rounding.outliers.OutlierSearch.factors", drawn)
 
 
 @pytest.mark.usefixtures("factors_everywhere")
@@ -47,42 +49,52 @@ def test_in_float32_a_file_with_any_factors_is_the_master_and_is_known_for_it(na
 @pytest.mark.parametrize(
     ("runtime", "dtype", "activations"), [("llama.cpp", "q8_0", None), ("vllm", "int8", "int8")]
 )
-def test_outliers_are_found_and_moved(backend, runtime, dtype, activations, tmp_path, monkeypatch):
+def test_outliers_are_found_and_moved(backend, runtime, dtype, activations, tmp_path):
     model = with_scaled_inputs(tmp_path / "m", 50, slice(None, None, 32))
     options = SCORED | {"backend": backend, "activations": activations}
-
-    def kl(name):
-        save = tmp_path / (name + ".gguf" * (runtime != "vllm"))
-        (row,) = quantize(model, save, runtime=runtime, dtype=dtype, **options).results
-        kind = "quantized" if runtime == "vllm" else "gguf"
-        assert sweep(model=model, **{kind: save}, **options).results[0].kl == row.kl
-        return row.kl
-
-    moved = kl("moved")
-    monkeypatch.setattr(CHOOSE_FACTORS, lambda *_: {})
-    assert moved < 0.25 * kl("plain")
+    kind, save = ("quantized", "out") if runtime == "vllm" else ("gguf", "m.gguf")
+    plain, moved = (
+        quantize(model, tmp_path / save, runtime=runtime, dtype=dtype, rescale=rescale, **options)
+        for rescale in (False, True)
+    )
+    assert (plain.rescaled, moved.rescaled) == (False, True)
+    (row,) = sweep(model=model, **{kind: tmp_path / save}, **options).results
+    assert row.kl == moved.results[0].kl < 0.25 * plain.results[0].kl
+    assert "LoRA" in " ".join(quantize_view(moved).closing)
 
 
 def test_norms_in_16_bits_take_their_factors_exactly(tmp_path, monkeypatch):
     def with_outliers(tensors):
-        tensors[NORM][::16] = 20
+        tensors[NORM][::16], tensors[NORM][1] = 20, -1
         tensors.update({name: tensor.astype(bfloat16) for name, tensor in tensors.items()})
 
     def noting(master, factors):
         norms.append(rescaled(master, factors).tensors[NORM].read()[0])
         return rescaled(master, factors)
 
-    model, norms = save_hybrid("qwen", tmp_path / "m"), []
+    def measuring(quantizer, model, path):
+        in_memory.append(language_metrics(quantizer._runner.run(model).scores, None).kl)
+        return measure(quantizer, model, path)
+
+    model, norms = save_hybrid("qwen-experts", tmp_path / "m"), []
+    measure, in_memory = Quantizer.measure, []
+    monkeypatch.setattr(Quantizer, "measure", measuring)
     edit_tensors(model, with_outliers)
     monkeypatch.setattr("dtypesweep.commands.quantize.quantizer.rescaled", noting)
-    quantize(model, tmp_path / "out", runtime="vllm", dtype="int8", scale="group:32", **SCORED)
+    options = SCORED | {"runtime": "vllm", "dtype": "int8", "scale": "group:32"}
+    (row,) = quantize(model, tmp_path / "out", **options).results
+    assert row.kl == pytest.approx(in_memory[0], rel=1e-3)
     stored = load_file(tmp_path / "out" / "model.safetensors")[NORM]
     assert (stored.dtype, stored.max() < 15) == (bfloat16, True)
     np.testing.assert_allclose(stored.astype("f4") + 1, norms[0], rtol=1e-6)
     assert sweep(model=model, quantized=tmp_path / "out", **SCORED).ok
 
 
-@pytest.mark.parametrize("change", [2, np.linspace(0.9, 1.1, 128)], ids=["doubled", "tuned"])
+@pytest.mark.parametrize(
+    "change",
+    [2, np.linspace(0.9, 1.1, 128), 1 + (np.arange(128) < 50), np.arange(128) != 7],
+    ids=["doubled", "tuned", "partly doubled", "one zeroed"],
+)
 def test_a_norm_that_differs_in_another_way_is_another_models(change, tmp_path):
     other, save = copy_checkpoint("mamba", tmp_path / "m"), tmp_path / "m.gguf"
     edit_tensors(other, lambda tensors: tensors["backbone.layers.1.norm.weight"].__imul__(change))

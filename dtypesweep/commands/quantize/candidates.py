@@ -28,6 +28,7 @@ _SAFE_WEIGHT = 2.0**-7
 # A scale has underflowed if the squared error is this many times what larger weights would have,
 # and is at least this share of the weights' own squares.
 _UNDERFLOW_RATIO, _UNDERFLOW_SHARE = 4, 1e-3
+# In a mix, outliers are moved to suit the candidate that is nearest to this size.
 _TYPICAL_BITS = 5
 
 

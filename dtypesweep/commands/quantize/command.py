@@ -122,6 +122,7 @@ def quantize(
         saved = SavedWork(job.work_folder, _context(job, backend, report))
         quantizer = Quantizer(backend, job, verify, on_progress, saved)
         report.settings |= quantizer.workload.settings
+        report.rescaled = quantizer.job.writer is not job.writer
         report.nearest_budget = quantizer.job.sizes.nearest(job.goal)
         master, scores = job.workload.master, quantizer.master_scores
         report.master_perplexity = metrics.master_perplexity(master, scores, report.warn)

@@ -37,6 +37,7 @@ class Saving:
     runtime: str = LLAMA_CPP
     activations: str | None = None
     mtp: bool = True
+    rescale: bool = True
 
     def __post_init__(self) -> None:
         check_path("save", "" if self.save is None else self.save)
@@ -53,6 +54,7 @@ class QuantizeJob:
     goal: Goal
     activations: str
     mtp: bool
+    rescale: bool
     # The file or folder, or a ladder's folder.
     path: Path
     work_folder: Path
@@ -191,6 +193,7 @@ def prepare(request: WorkloadRequest, goal: Goal, saving: Saving) -> QuantizeJob
         goal=goal,
         activations=source.activations,
         mtp=saving.mtp,
+        rescale=saving.rescale,
         path=path,
         work_folder=_work_folder(path, goal.is_ladder),
         card=source.card,

@@ -109,16 +109,15 @@ class Quantizer:
         """Moves the outliers, and gives the costs that the mix will need."""
         job, master = self.job, self._master
         typical = typical_roundings(job.writer, job.candidates, job.activations != FLOAT32)
-        search = OutlierSearch(self._backend, master, typical, self._saved)
+        search = OutlierSearch(self._backend, master, typical if job.rescale else {}, self._saved)
         # A tied embedding's Hessian is then at hand when it is rounded.
         needed = [master.head] * (master.architecture.tied and master.head in typical)
         names = studied_matrices(master) if job.has_choices else needed
         costs = self._calibrator.rough_costs(names, search)
-        if not (factors := search.factors(job.writer.held)):
+        if not (factors := search.factors(job.writer.as_written)):
             return costs
         self.job = replace(job, writer=job.writer.with_master(rescaled(master, factors)))
         self._master = self.job.writer.master
-        self._calibrator = self._calibrator.for_master(self._master)
         # All that is saved from here on depends on what the factors were chosen for.
         self._saved = self._saved.part(typical)
         scaled = column_factors(master.architecture, factors)

@@ -49,6 +49,8 @@ class QuantizeReport(FileOutcome, Outcome):
     results: list[Row] = field(default_factory=list)
     files: list[FileOutcome] = field(default_factory=list)
     master_perplexity: float | None = None
+    # Whether outliers were moved, by factors for some channels.
+    rescaled: bool = False
     # What a run that did not finish left for the next one.
     saved_work: KeptWork | None = None
 

@@ -110,15 +110,20 @@ class FolderWriter(Writer):
                 yield name, require_floats(tensor, name, self.master.source)
 
     def with_master(self, master: Master) -> Self:
+        changed = (k for k in self._unswept if master.tensors[k] is not self.master.tensors[k])
+        # What is measured in memory must be what the folder will hold.
+        written = {
+            k: MasterTensor.of(k, self.as_written(k, master.tensors[k].read())) for k in changed
+        }
         writer = copy.copy(self)
-        writer.master = _with_fused_ranges(master)
+        writer.master = _with_fused_ranges(replace(master, tensors=master.tensors | written))
         return writer
 
     def _centre(self, name: str) -> int:
         """Gives what the model adds to a tensor's stored values."""
         return MODEL_TYPES[self.master.architecture.family].is_zero_centred(name)
 
-    def held(self, name: str, values: Array) -> Array:
+    def as_written(self, name: str, values: Array) -> Array:
         stored = (values - self._centre(name)).astype(element_type(self._unswept[name][0]))
         return stored.astype(np.float32) + self._centre(name)
 
