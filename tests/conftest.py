@@ -69,6 +69,7 @@ def brief_calibration(monkeypatch):
     monkeypatch.setattr("dtypesweep.inputs.calibration._LEAST_TOKENS", 2048)
     monkeypatch.setattr("dtypesweep.inputs.calibration._TOKENS_PER_INPUT", 0)
     monkeypatch.setattr("dtypesweep.inputs.calibration._MOST_CARRYING_TOKENS", 0)
+    monkeypatch.setattr("dtypesweep.rounding.retries._MOST_TRIES", 1)
     monkeypatch.setattr("dtypesweep.rounding.probes._PROBE_WINDOWS", 2)
     monkeypatch.setattr("dtypesweep.commands.quantize.quantizer._SCORED_SAMPLE_TOKENS", 256)
 

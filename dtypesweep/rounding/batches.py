@@ -11,7 +11,7 @@ from dtypesweep.formats.storage import Storage
 from dtypesweep.parallel import thread_map
 from dtypesweep.rounding.correction import Correction
 from dtypesweep.rounding.curvature import Curvature
-from dtypesweep.rounding.gptq import round_compensated
+from dtypesweep.rounding.retries import round_best_of
 from dtypesweep.rounding.spill import Key
 from dtypesweep.spec.master import Master
 
@@ -27,9 +27,10 @@ class BatchRounder:
         put: Callable[[Key, Encoded], None],
         start: Callable[[Work], None],
         recent: dict[Key, Encoded] | None = None,
+        tries: int = 1,
     ) -> None:
         self._backend, self._master, self._wanted = backend, master, wanted
-        self._put, self._start, self._recent = put, start, recent
+        self._put, self._start, self._recent, self._tries = put, start, recent, tries
         for storage in dict.fromkeys(itertools.chain(*wanted.values())):
             backend.expect([EncodeShape(storage), RoundColumnsShape(storage)])
 
@@ -46,7 +47,7 @@ class BatchRounder:
                     rounded = [backend.encode(source, storage) for source in sources]
                 else:
                     own = curvature.members(members)
-                    rounded = round_compensated(backend, sources, storage, own)
+                    rounded = round_best_of(self._tries, backend, sources, storage, own)
                 results = [((k, storage), v) for k, v in zip(names[members], rounded, strict=True)]
                 if self._recent is not None:
                     self._recent.update(results)

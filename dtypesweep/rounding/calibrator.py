@@ -31,6 +31,7 @@ from dtypesweep.rounding.hessians import (
 from dtypesweep.rounding.in_order import InOrder
 from dtypesweep.rounding.outliers import OutlierSearch
 from dtypesweep.rounding.progress import OnProgress, no_progress
+from dtypesweep.rounding.retries import tries_wanted
 from dtypesweep.rounding.sampling import sample_text
 from dtypesweep.rounding.saved_work import NoSavedWork, SavedMatrices
 from dtypesweep.rounding.spill import Key, RoundedMatrices
@@ -205,7 +206,8 @@ class Calibrator:
         # Those of the present layer, which may not be on the disk yet.
         recent: dict[Key, Encoded] = {}
         with one_behind() as save:
-            rounder = BatchRounder(self._backend, model.master, left, saved.put, save, recent)
+            how = saved.put, save, recent, tries_wanted(self._master)
+            rounder = BatchRounder(self._backend, model.master, left, *how)
             if embedding in left:
                 self._for_embedding(rounder.round)
             if names := left.keys() - {embedding}:

@@ -83,7 +83,13 @@ def _upload_scales(
     return scales, offsets[0] if offsets else None
 
 
-def _round_rows(backend: Backend, grids: Sequence[Grid], curvature: Curvature, rows: slice) -> None:
+def _round_rows(
+    backend: Backend,
+    sources: Sequence[MatrixSource],
+    grids: Sequence[Grid],
+    curvature: Curvature,
+    rows: slice,
+) -> None:
     ops, order, (count, width) = backend.calibration, curvature.order, curvature.order.shape
     first, height = grids[0], rows.stop - rows.start
     weights, pulls, errors = (empty_batch(backend, count, width, height) for _ in range(3))
@@ -91,8 +97,8 @@ def _round_rows(backend: Backend, grids: Sequence[Grid], curvature: Curvature, r
     backend.zero(pulls.whole)
     backend.zero(errors.whole)
     ids, limit = upload_columns(backend, order), first.storage.limit
-    for i, grid in enumerate(grids):
-        ops.take_columns(ops.fetch(grid.source, rows), ids.member(i), limit, weights.member(i))
+    for i, source in enumerate(sources):
+        ops.take_columns(ops.fetch(source, rows), ids.member(i), limit, weights.member(i))
     scales, offsets = _upload_scales(backend, grids, rows)
     every = Columns(
         coupling=curvature.hessian,
@@ -111,15 +117,22 @@ def _round_rows(backend: Backend, grids: Sequence[Grid], curvature: Curvature, r
 
 
 def round_compensated(
-    backend: Backend, sources: Sequence[MatrixSource], storage: Storage, curvature: Curvature
+    backend: Backend,
+    sources: Sequence[MatrixSource],
+    storage: Storage,
+    curvature: Curvature,
+    fitted_to: Sequence[MatrixSource] | None = None,
 ) -> list[Encoded]:
     """Rounds matrices of one shape together, each as it would be alone.
 
-    Scales are fixed first, so each result is as plain a matrix of its dtype as any other.
+    Scales are fixed first, so each result is as plain a matrix of its dtype as any other. They
+    suit the matrices of `fitted_to`, if there are any.
     """
     grids = []
     with backend.scope():
-        for source, importance in zip(sources, curvature.costs.importance, strict=True):
+        for source, importance in zip(
+            fitted_to or sources, curvature.costs.importance, strict=True
+        ):
             backend.calibration.hold(source)
             grids.append(fit_grid(backend, source, storage, importance))
         curvature = curvature.in_runs(backend, grids[0].code_width)
@@ -129,5 +142,5 @@ def round_compensated(
             for source in sources:
                 backend.calibration.hold(source)
             with backend.scope():
-                _round_rows(backend, grids, curvature, rows)
+                _round_rows(backend, sources, grids, curvature, rows)
     return [grid.encoded() for grid in grids]

@@ -21,7 +21,7 @@ class Grid(ABC):
     group_width: int
 
     def __init__(self, backend: Backend, source: MatrixSource, storage: Storage) -> None:
-        self._backend, self.source, self.storage = backend, source, storage
+        self._backend, self._shape, self.storage = backend, source.shape, storage
         self._parts: list[Array] = []
 
     @abstractmethod
@@ -62,7 +62,7 @@ class _Levels(Grid):
     def encoded(self) -> Encoded:
         stream = np.concatenate(self._parts) if self._parts[1:] else self._parts[0]
         scales = self._scales.words, self._scales.offsets, self._scales.tensor_scale
-        return Encoded(self.storage, self.source.shape, stream, *scales)
+        return Encoded(self.storage, self._shape, stream, *scales)
 
 
 class _Vectors(Grid):
@@ -101,7 +101,7 @@ class _Vectors(Grid):
         def stored(rows: slice) -> tuple[Array, Scales]:
             return self._records.stored(Fields(self._units[rows], self._counts[rows], codes[rows]))
 
-        return assemble(self.storage, self.source.shape, stored)
+        return assemble(self.storage, self._shape, stored)
 
 
 def fit_grid(backend: Backend, source: MatrixSource, storage: Storage, importance: Array) -> Grid:

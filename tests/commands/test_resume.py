@@ -23,9 +23,9 @@ import os, signal, sys
 from dtypesweep import quantize
 from dtypesweep.commands.quantize import quantizer
 from dtypesweep.inputs import calibration
-from dtypesweep.rounding import probes
+from dtypesweep.rounding import probes, retries
 calibration._LEAST_TOKENS, calibration._TOKENS_PER_INPUT = 2048, 0
-calibration._MOST_CARRYING_TOKENS = 0
+calibration._MOST_CARRYING_TOKENS, retries._MOST_TRIES = 0, 1
 probes._PROBE_WINDOWS, quantizer._SCORED_SAMPLE_TOKENS = 2, 256
 
 def die(stage, done, total):

@@ -15,10 +15,10 @@ BRIEFLY = """
 from dtypesweep.cli.main import main
 from dtypesweep.commands.quantize import quantizer
 from dtypesweep.inputs import calibration
-from dtypesweep.rounding import calibrator
+from dtypesweep.rounding import calibrator, retries
 from dtypesweep.runtimes.llama_cpp.writer import GgufWriter
 calibration._LEAST_TOKENS, calibration._TOKENS_PER_INPUT, calibrator.WINDOW = 256, 0, 16
-calibration._MOST_CARRYING_TOKENS = 0
+calibration._MOST_CARRYING_TOKENS, retries._MOST_TRIES = 0, 2
 quantizer._SCORED_SAMPLE_TOKENS, GgufWriter.mixed_dtypes = 16, ("q4_1", "q8_0")
 main()
 """

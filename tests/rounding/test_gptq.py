@@ -23,6 +23,7 @@ from dtypesweep.rounding.curvature import Curvature
 from dtypesweep.rounding.gptq import round_compensated
 from dtypesweep.rounding.hessians import Gathering, gather_by_layer
 from dtypesweep.rounding.progress import no_progress
+from dtypesweep.rounding.retries import round_best_of
 from dtypesweep.rounding.sampling import sample_text
 from dtypesweep.rounding.saved_work import NoSavedWork
 from dtypesweep.verify.expected import reference_decode
@@ -137,6 +138,18 @@ def test_a_batch_is_rounded_as_each_matrix_is_alone_and_in_any_blocks_of_rows(op
     # With no inputs there is nothing to compensate.
     plain = Encoder(ArraySource(weights[2]), storage).encode()
     assert np.isclose(decode(together[2]), decode(plain), atol=1e-4).mean() > 0.97
+
+
+@pytest.mark.parametrize("name", ["q4_k", "uint3", "nvfp4", "iq3_xxs"])
+def test_more_tries_make_no_row_worse_and_most_better(opened, name):
+    x, weights = correlated_inputs(256), np.random.default_rng(1).standard_normal((24, 256))
+    hessian, storage = np.float64(x.T @ x), Storage.of(name, "group:32", "gptq")
+    hessian += 0.03 * hessian.diagonal().mean() * np.eye(256)
+    known = opened, [ArraySource(weights)], storage, curvature_of(opened, x)
+    errors = (decode(round_best_of(tries, *known)[0]) - weights for tries in (1, 4))
+    once, best = (np.vecdot(own @ hessian, own) for own in errors)
+    assert (best <= once * (1 + 1e-5)).all()
+    assert (best < once).mean() > 0.5
 
 
 @pytest.mark.parametrize("name", COMPENSATED)

@@ -82,6 +82,7 @@ def test_each_matrix_is_fitted_on_the_inputs_that_the_finished_model_gives_it(
         add(gatherer, place, x)
 
     monkeypatch.setattr(Gatherer, "add", noting)
+    monkeypatch.setattr("dtypesweep.rounding.retries._MOST_TRIES", 1)
     with open_named("cpu") as backend:
         backend.spare_bytes, calibrator = spare_bytes, Calibrator(backend, workload)
         calibrator.inputs = tokens = np.arange(256, dtype="i4").reshape(4, 64)
@@ -99,7 +100,8 @@ def test_each_matrix_is_fitted_on_the_inputs_that_the_finished_model_gives_it(
             np.testing.assert_allclose(fitted_on[name], expected, rtol=1e-3, atol=1e-3)
 
 
-def test_a_file_beats_the_sweeps_gptq_on_the_same_text(backend, tmp_path):
+def test_a_file_beats_the_sweeps_gptq_on_the_same_text(backend, tmp_path, monkeypatch):
+    monkeypatch.setattr("dtypesweep.rounding.retries._MOST_TRIES", 1)
     options = {"text": TEXT, "dtype": "q4_0", "backend": backend, "activations": "float32"}
     report = quantize(
         MAMBA, tmp_path / "m.gguf", calibration_tokens=16384, rescale=False, **options

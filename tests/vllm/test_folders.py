@@ -232,7 +232,7 @@ def test_a_run_that_is_stopped_leaves_no_checkpoint_and_goes_on(
         patch.setattr(Quantizer, "measure", stop)
         save(llama, folder, **options)
     assert not (folder / "config.json").exists()
-    monkeypatch.setattr("dtypesweep.rounding.batches.round_compensated", None)
+    monkeypatch.setattr("dtypesweep.rounding.batches.round_best_of", None)
     save(llama, folder, **options)
     assert contents(folder) == contents(tmp_path / "whole")
     assert {path.name for path in tmp_path.iterdir()} == {"q", "whole"}
