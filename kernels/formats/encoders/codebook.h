@@ -38,7 +38,8 @@ DEVICE Bits fit_group(const Span& span, int first, Floats unit, Bits* codes) {
     }
     const Ints is_better = step == 0 ? -1 : error < least_error;
     least_error = is_better ? error : least_error, best_count = is_better ? count : best_count;
-    UNROLL for (int i = 0; i < GROUP_WIDTH / VECTOR; ++i) codes[i] = is_better ? tried[i] : codes[i];
+    UNROLL for (int i = 0; i < GROUP_WIDTH / VECTOR; ++i) codes[i] =
+        is_better ? tried[i] : codes[i];
   }
   return (Bits)converted<int>(best_count);
 }
@@ -53,7 +54,8 @@ DEVICE Bits put_record(const Span& span, int first, Floats unit, Writer& out) {
   UNROLL for (int group = 0; group < RECORD / GROUP_WIDTH; ++group) {
     constexpr int COUNT = GROUP_WIDTH / VECTOR;
     Bits codes[COUNT] = {};
-    put(4 * Format::CODE_BITS + 4 * group, fit_group(span, first + group * GROUP_WIDTH, unit, codes));
+    put(4 * Format::CODE_BITS + 4 * group,
+        fit_group(span, first + group * GROUP_WIDTH, unit, codes));
     UNROLL for (int i = 0; i < COUNT; ++i) put((group * COUNT + i) * Format::CODE_BITS, codes[i]);
   }
   UNROLL for (int i = 0; i < RECORD; ++i) {

@@ -1,14 +1,16 @@
-// GPTQ's step for a codebook: eight columns at once. dtypesweep/backends/calibration.py has the rule.
+// GPTQ's step for a codebook: eight columns at once. backends/calibration.py has the rule.
 
 #include "formats/encoders/entries.h"
 
-// `coupling` starts at the first of the eight, and `pulls` come from all other columns. `errors` and
-// `code` are replaced.
+// `coupling` starts at the first of the eight, and `pulls` come from all other columns. `errors`
+// and `code` are replaced.
 DEVICE void round_vector(View coupling, bool is_first_pass, Floats scale, const Floats* weights,
                          const Floats* pulls, Floats* errors, Bits& code) {
   auto pull_on = [&](int j, const Floats* own) {
     Floats pull = pulls[j];
-    UNROLL for (int i = 0; i < VECTOR; ++i) pull = i == j ? pull : fmaf(own[i], coupling(i, j), pull);
+    UNROLL for (int i = 0; i < VECTOR; ++i) {
+      pull = i == j ? pull : fmaf(own[i], coupling(i, j), pull);
+    }
     return pull;
   };
   auto loss = [&](const Floats* own) {
