@@ -19,7 +19,7 @@ from dtypesweep.rounding import calibrator, retries
 from dtypesweep.runtimes.llama_cpp.writer import GgufWriter
 calibration._LEAST_TOKENS, calibration._TOKENS_PER_INPUT, calibrator.WINDOW = 256, 0, 16
 calibration._MOST_CARRYING_TOKENS, retries._MOST_TRIES = 0, 2
-quantizer._SCORED_SAMPLE_TOKENS, GgufWriter.mixed_dtypes = 16, ("q4_1", "q8_0")
+quantizer._SCORED_SAMPLE_TOKENS, GgufWriter.mixed_dtypes = {scored_tokens}, ("q4_1", "q8_0")
 main()
 """
 
@@ -30,11 +30,12 @@ def quantize(tmp_path):
     layers = granite({"block_sparse_moe": experts, "shared_mlp": STACKED})
     model = save_random(GRANITE | {"num_experts_per_tok": 2}, layers, tmp_path / "model")
 
-    def run(backend, **settings):
+    def run(backend, scored_tokens=512, **settings):
         options = "--model", model, "--max-size", "6bpw", "--seq-len", 8, "--backend", backend
         output = "--save", tmp_path / f"{backend}.gguf", "--format", "json"
         base = environment("gfx942", **{name: str(value) for name, value in settings.items()})
-        return python("-c", BRIEFLY, "quantize", *options, *output, base=base)
+        script = BRIEFLY.format(scored_tokens=scored_tokens)
+        return python("-c", script, "quantize", *options, *output, base=base)
 
     return run
 
@@ -61,8 +62,9 @@ def test_a_codebook_is_rounded_there_with_its_outliers_moved(tmp_path):
     options = "--model", model, "--dtype", "q8_0", "--set", "in_proj=iq3_xxs", "--seq-len", 16
     options += "--calibration-tokens", 1024, "--save", tmp_path / "m.gguf", "--format", "json"
     base = environment("gfx942", HIPSIM_REPORT=str(tmp_path / "calls.json"))
+    script = BRIEFLY.format(scored_tokens=512)
     cpus, ours = (
-        python("-c", BRIEFLY, "quantize", *options, "--backend", backend, base=base)
+        python("-c", script, "quantize", *options, "--backend", backend, base=base)
         for backend in ("cpu", "rocm")
     )
     assert (ours.code, cpus.code) == (0, 0), ours.err + cpus.err
@@ -72,7 +74,7 @@ def test_a_codebook_is_rounded_there_with_its_outliers_moved(tmp_path):
 
 
 def test_a_device_that_fills_up_is_an_error_that_keeps_the_work(quantize, tmp_path):
-    run = quantize("rocm", HIPSIM_MEMORY=1_150_000)
+    run = quantize("rocm", scored_tokens=16, HIPSIM_MEMORY=1_150_000)
     assert (run.code, (tmp_path / "rocm.gguf").exists()) == (1, False)
     assert "hipErrorOutOfMemory" in run.json["error"]
     assert run.json["saved_work"]["bytes"] > 0
