@@ -55,8 +55,8 @@ class Correction:
             triangle.solve(spare, part)
             gains.append(backend.calibration.column_sums(part, None)[0].sum())
         # Only this share of what it gains on these tokens would it gain on others too.
-        self._share = float(1 - gains[1] / gains[0]) if gains[1] < gains[0] else 0.0
-        self._factor = self._share / curvature.units.item()
+        share = float(1 - gains[1] / gains[0]) if gains[1] < gains[0] else 0.0
+        self._factor = share / curvature.units.item()
         triangle.solve_transposed(total, spare)
         backend.take_rows(spare, backend.upload(np.argsort(order).astype(np.int32)[:, None]), total)
         self._change = backend.empty(*total.shape[::-1])
@@ -64,7 +64,7 @@ class Correction:
 
     def of(self, source: MatrixSource) -> MatrixSource:
         backend, ops, (rows, columns) = self._backend, self._backend.calibration, source.shape
-        if not self._share:
+        if not self._factor:
             return source
         corrected = backend.empty(rows, columns)
         backend.copy(ops.fetch(source, slice(0, rows)), corrected)

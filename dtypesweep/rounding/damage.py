@@ -36,6 +36,14 @@ def sample_rows(tensor: MasterTensor) -> ArraySource:
     return ArraySource(np.vstack([tensor.read(slice(row, row + 1)) for row in picked]), tensor.name)
 
 
+def rounding_cost(
+    backend: Backend, source: ArraySource, storage: Storage, importance: Array | None, cost: Array
+) -> float:
+    """Gives the squared errors of rounding to nearest, each at its column's cost."""
+    gaps = decode(backend.encode(source, storage, importance)) - source.read(slice(None))
+    return float(np.square(gaps, dtype=np.float64).sum(0) @ cost)
+
+
 def _output_errors(
     backend: Backend, source: ArraySource, storages: Sequence[Storage], costs: Costs | None
 ) -> Array:
@@ -44,11 +52,9 @@ def _output_errors(
     plain = np.ones(columns) if costs is None else costs.plain
 
     def error(storage: Storage) -> float:
-        of_gptq = costs if storage.fit == "gptq" else None
-        importance = of_gptq.importance if of_gptq else None
-        gaps = decode(backend.encode(source, storage, importance)) - sample
-        cost = of_gptq.compensated if of_gptq else plain
-        return float(np.square(gaps, dtype=np.float64).sum(0) @ cost)
+        if costs and storage.fit == "gptq":
+            return rounding_cost(backend, source, storage, costs.importance, costs.compensated)
+        return rounding_cost(backend, source, storage, None, plain)
 
     size = np.square(sample, dtype=np.float64).sum(0) @ plain
     with backend.scope():

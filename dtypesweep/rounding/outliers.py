@@ -14,11 +14,11 @@ from dtypesweep.arrays import Array
 from dtypesweep.backends.base import Backend
 from dtypesweep.backends.operators import Tensor
 from dtypesweep.formats.activations import ActivationFormat
-from dtypesweep.formats.codec import ArraySource, decode
+from dtypesweep.formats.codec import ArraySource
 from dtypesweep.formats.storage import Storage
 from dtypesweep.measure.input_survey import squared_errors
 from dtypesweep.rounding.costs import Costs
-from dtypesweep.rounding.damage import sample_rows
+from dtypesweep.rounding.damage import rounding_cost, sample_rows
 from dtypesweep.rounding.saved_work import NoSavedWork
 from dtypesweep.spec.master import Master
 from dtypesweep.spec.rescaling import Junction, junctions, nearest_factors
@@ -72,9 +72,8 @@ def _best_factors(
 
     def loss(by_channel: Array) -> float:
         factors = by_channel[junction.channels].astype(np.float32)
-        source = ArraySource(scaled := weights * factors)
-        gaps = decode(backend.encode(source, typical.storage, importance / factors**2)) - scaled
-        total = np.square(gaps, dtype=np.float64).sum(0) @ (cost / factors**2)
+        source, weighing = ArraySource(weights * factors), importance / factors**2
+        total = rounding_cost(backend, source, typical.storage, weighing, cost / factors**2)
         if typical.inputs:
             with backend.scope():
                 errors = squared_errors(backend, backend.upload(x / factors), typical.inputs)

@@ -1,6 +1,6 @@
 """Tells a rounding of a master's tensor from a damaged one, and from another model's."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -77,7 +77,9 @@ def _found_factors(saved: SavedModel, master: Master, role: Role) -> dict[str, A
     return factors
 
 
-def unlike_tensors(saved: SavedModel, master: Master, rounded: Iterable[str]) -> list[str]:
+def unlike_tensors(
+    saved: SavedModel, master: Master, rounded: Iterable[str], ignored: Container[str] = ()
+) -> list[str]:
     """Names those that are not the master's, even with its outliers moved as `quantize` does."""
     for name in saved.decoded.tensors:
         _require_finite(saved, name)
@@ -89,7 +91,7 @@ def unlike_tensors(saved: SavedModel, master: Master, rounded: Iterable[str]) ->
         # A norm in 16 bits gives its factors back only roughly.
         inexact |= column_factors(master.architecture, factors).keys()
         originals = master.tensors | {HEAD: master.tensors[master.head]}
-        shared = (name for name in saved.decoded.tensors if name in originals)
+        shared = (k for k in saved.decoded.tensors if k in originals and k not in ignored)
         if not (unlike := [k for k in shared if not is_near(saved, k, originals[k], k in inexact)]):
             break
     return unlike

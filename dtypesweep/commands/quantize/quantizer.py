@@ -212,10 +212,11 @@ class Quantizer:
     def choose(self) -> list[StoredModel]:
         """Gives a rounded model for each of the goal's limits."""
         job, chosen = self.job, list[list[int]]()
-        damages = self._damages() if job.has_choices else None
+        if not job.has_choices:
+            return [self._rounded([0] * len(job.candidates))] * len(job.goal.limits)
+        damages = self._damages()
         for limit in job.goal.limits:
-            only = [0] * len(job.candidates)
-            chosen.append(self._best(damages, limit, chosen) if damages else only)
+            chosen.append(self._best(damages, limit, chosen))
         return [*map(self._rounded, chosen)]
 
     def write(self, model: StoredModel, path: Path) -> list[Path]:

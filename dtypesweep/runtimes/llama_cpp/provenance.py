@@ -18,7 +18,7 @@ def _require_same_weights(file: GgufModel, master: Master) -> None:
     any_order = {name for name, block in queries_and_keys(model).items() if not block.rotated}
     # llama-quantize rounds Gated DeltaNet's small projections too.
     rounded = {k for k in file.decoded.tensors if file.decoded.spec(k).role in ("matrix", "gate")}
-    for name in (k for k in unlike_tensors(file, as_stored(master), rounded) if k not in any_order):
+    for name in unlike_tensors(file, as_stored(master), rounded, any_order):
         if name != model.final_norm or not is_near(file, name, master.tensors[name], False):
             raise other_model(file.path, master, f"its {name} has other values")
         warn(

@@ -123,9 +123,11 @@ class FolderWriter(Writer):
         """Gives what the model adds to a tensor's stored values."""
         return MODEL_TYPES[self.master.architecture.family].is_zero_centred(name)
 
+    def _in_stored_type(self, name: str, values: Array) -> Array:
+        return (values - self._centre(name)).astype(element_type(self._unswept[name][0]))
+
     def as_written(self, name: str, values: Array) -> Array:
-        stored = (values - self._centre(name)).astype(element_type(self._unswept[name][0]))
-        return stored.astype(np.float32) + self._centre(name)
+        return self._in_stored_type(name, values).astype(np.float32) + self._centre(name)
 
     def candidates(
         self, group: Group, dtype: DType | None, fit: str, pinned: bool
@@ -204,11 +206,10 @@ class FolderWriter(Writer):
 
     def _as_stored(self, name: str) -> Array:
         """Gives a tensor that is not swept as a checkpoint holds it."""
-        kind, shape = self._unswept[name]
-        values = self.master.tensors[name].read().reshape(shape)
+        values = self.master.tensors[name].read().reshape(self._unswept[name][1])
         if name in self._stored_rows:
             values = values[np.argsort(self._stored_rows[name])]
-        return (values - self._centre(name)).astype(element_type(kind))
+        return self._in_stored_type(name, values)
 
     def _matrices(self, group: Group, storage: Storage, encode: Encode) -> NamedTensors:
         master, stacks = self.master, dict[str, list[Array]]()
