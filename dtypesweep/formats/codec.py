@@ -222,6 +222,15 @@ def codes_of(encoded: Encoded, rows: slice) -> Array:
     return unpack(stream, element.bits, lead + count, element.code_type)[lead:].reshape(-1, columns)
 
 
+def packed_rows(encoded: Encoded, rows: slice) -> Array:
+    """Gives each row's codes as a bit stream of its own, filled to a whole byte with zeros."""
+    bits, columns = storage_of(encoded).element.bits, matrix_shape(encoded)[1]
+    if columns * bits % 8 == 0:
+        return encoded.packed.reshape(-1, columns * bits // 8)[rows]
+    codes = np.pad(codes_of(encoded, rows), ((0, 0), (0, -columns % 8)))
+    return pack(codes, bits).reshape(len(codes), -1)[:, : -(-columns * bits // 8)]
+
+
 def decode_rows(encoded: Encoded, rows: slice) -> Array:
     storage, columns = storage_of(encoded), matrix_shape(encoded)[1]
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dtypesweep.arrays import Array
-from dtypesweep.formats.codec import Encoded, codes_of, matrix_shape, storage_of
+from dtypesweep.formats.codec import Encoded, matrix_shape, packed_rows, storage_of
 from dtypesweep.formats.packing import pack, unpack
 from dtypesweep.formats.storage import Storage
 from dtypesweep.parallel import BLOCK_ELEMENTS, spans, thread_map
@@ -82,15 +82,10 @@ class Tiles:
         matrix = cls.empty(storage_of(encoded), matrix_shape(encoded), encoded.tensor_scale)
 
         def fill(tiles: slice) -> None:
-            rows = matrix.rows_of(tiles)
-            if matrix.has_whole_words:
-                words = np.frombuffer(encoded.packed, np.uint32).reshape(matrix.rows, -1)[rows]
-            else:
-                codes = codes_of(encoded, rows)
-                widened = np.zeros((len(codes), padded(matrix.columns)), codes.dtype)
-                widened[:, : matrix.columns] = codes
-                words = pack(widened, matrix.storage.dtype.bits).view(np.uint32)
-            _to_tiles(words.reshape(rows.stop - rows.start, -1), matrix.codes[tiles])
+            own = packed_rows(encoded, matrix.rows_of(tiles))
+            widened = np.zeros((len(own), 4 * matrix.codes.shape[1]), np.uint8)
+            widened[:, : own.shape[1]] = own
+            _to_tiles(widened.view(np.uint32), matrix.codes[tiles])
 
         thread_map(fill, matrix.blocks())
         for given, tiled in (encoded.scales, matrix.scales), (encoded.offsets, matrix.offsets):

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from dtypesweep.arrays import Array
-from dtypesweep.formats.codec import Encoded, codes_of, matrix_shape, storage_of
-from dtypesweep.formats.packing import pack
+from dtypesweep.formats.codec import Encoded, matrix_shape, packed_rows, storage_of
 from dtypesweep.formats.storage import Storage
-from dtypesweep.parallel import row_blocks, thread_map
+from dtypesweep.parallel import LARGE_BLOCK_ELEMENTS, row_blocks, thread_map
 
 WARP = 32
 TILE_ROWS = 8
@@ -96,21 +95,21 @@ class DeviceMatrix:
 
 
 def _tiled_codes(encoded: Encoded, tiling: Tiling) -> Array:
-    element = tiling.storage.element
-    load_words = math.gcd(element.bits, 4)
-    loads = element.bits // load_words
+    bits = tiling.storage.element.bits
+    load_words = math.gcd(bits, 4)
+    loads = bits // load_words
     tiled = np.empty((tiling.tiles, tiling.k_tiles, loads, TILE_ROWS, QUARTERS, load_words), "<u4")
 
     def tile_block(rows: slice) -> None:
         tiles = slice(rows.start // TILE_ROWS, ceil_div(rows.stop, TILE_ROWS))
-        shape = len(tiled[tiles]) * TILE_ROWS, tiling.k_tiles * K_TILE
-        padded = np.zeros(shape, element.code_type)
-        padded[: rows.stop - rows.start, : tiling.columns] = codes_of(encoded, rows)
-        words = pack(padded, element.bits).view("<u4")
+        shape = len(tiled[tiles]) * TILE_ROWS, tiling.k_tiles * K_TILE * bits // 8
+        padded, own = np.zeros(shape, np.uint8), packed_rows(encoded, rows)
+        padded[: len(own), : own.shape[1]] = own
+        words = padded.view("<u4")
         by_slot = words.reshape(-1, TILE_ROWS, tiling.k_tiles, QUARTERS, loads, load_words)
         tiled[tiles] = by_slot.transpose(0, 2, 4, 1, 3, 5)
 
-    thread_map(tile_block, row_blocks(tiling.rows, tiling.columns))
+    thread_map(tile_block, row_blocks(tiling.rows, tiling.columns, LARGE_BLOCK_ELEMENTS))
     return tiled
 
 
