@@ -9,6 +9,7 @@ sees too few tokens for that, so experts and the head are rounded on the master'
 from collections.abc import Callable, Collection, Generator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from itertools import product
 
 from dtypesweep.arrays import Array
 from dtypesweep.backends.base import Backend
@@ -28,12 +29,15 @@ from dtypesweep.rounding.hessians import (
     gather_head,
     input_sets,
 )
-from dtypesweep.rounding.twins import Pair, Reached, Twins, halves
+from dtypesweep.rounding.streams import HostStream, Stream
+from dtypesweep.rounding.twins import Reached, Twins, halves
 from dtypesweep.spec.architecture import Branch, Sublayer
 from dtypesweep.spec.blocks import Experts, Mlp
 
 # Takes the name of each member of a batch.
 Round = Callable[[list[str], Curvature, Correction | None], None]
+# The master's, and the rounded model's.
+_Streams = tuple[Stream, Stream]
 
 
 @dataclass(frozen=True)
@@ -44,8 +48,12 @@ class _Place:
     sublayer: Sublayer
     branch: Branch
     prefix: str
-    before: Pair
-    streams: Pair
+    before: _Streams
+    streams: _Streams
+
+    @property
+    def is_alone(self) -> bool:
+        return self.before is self.streams
 
     @property
     def ends_in_a_matrix(self) -> bool:
@@ -69,6 +77,21 @@ class InOrder:
         self._rounded = MountedWeights(backend, model)
         schedule = Schedule.of(backend, master.architecture, len(inputs), inputs.shape[1], None)
         self._chunks = schedule.chunks
+
+    def _new_streams(self) -> _Streams:
+        architecture, tokens = self._model.architecture, self._inputs.size
+        # Branches that run side by side need a second pair, for what they all start from.
+        count = 4 if any(k.branches[1:] for layer in architecture.layers for k in layer) else 2
+        fit = 4 * count * tokens * architecture.width <= self._backend.spare_bytes
+        kind, how = Stream if fit else HostStream, (self._backend, tokens, architecture.width)
+        return kind(*how), kind(*how)
+
+    def _copied(self, streams: _Streams) -> _Streams:
+        copies = self._new_streams()
+        for (stream, copy), chunk in product(zip(streams, copies, strict=True), self._chunks):
+            with self._backend.scope():
+                copy.put(chunk.rows, stream.get(chunk.rows))
+        return copies
 
     def _gathering(self, sums: ErrorSums | None = None, is_of_outputs: bool = False) -> Gathering:
         backend = self._backend
@@ -105,14 +128,14 @@ class InOrder:
         """Takes one model's stream past the branch."""
         side = (self._master, self._rounded).index(weights)
         for chunk in chunks:
-            with self._backend.scope():
-                x = place.before[side][chunk.rows, :], place.streams[side][chunk.rows, :]
-                self._run_branch(ops, weights, place, *x, chunk.sequences)
+            with place.streams[side].changing(chunk.rows) as x:
+                before = x if place.is_alone else place.before[side].get(chunk.rows)
+                self._run_branch(ops, weights, place, before, x, chunk.sequences)
 
-    def _joined(self, pair: Pair, rows: slice) -> Tensor:
-        both = self._backend.empty(2 * (rows.stop - rows.start), pair[0].shape[1])
-        for stream, half in zip(pair, halves(both), strict=True):
-            self._backend.copy(stream[rows, :], half)
+    def _joined(self, streams: _Streams, rows: slice) -> Tensor:
+        both = self._backend.empty(2 * (rows.stop - rows.start), self._model.architecture.width)
+        for stream, half in zip(streams, halves(both), strict=True):
+            self._backend.copy(stream.get(rows), half)
         return both
 
     def _fit(
@@ -132,12 +155,11 @@ class InOrder:
         for chunk in self._chunks:
             with backend.scope():
                 both = self._joined(place.streams, chunk.rows)
-                is_alone = place.before is place.streams
-                x = both if is_alone else self._joined(place.before, chunk.rows), both
+                x = both if place.is_alone else self._joined(place.before, chunk.rows), both
                 with suppress(Reached):
                     self._run_branch(twins.operators, self._master, place, *x, 2 * chunk.sequences)
                 if is_last:
-                    backend.copy(halves(both)[0], place.streams[0][chunk.rows, :])
+                    place.streams[0].put(chunk.rows, halves(both)[0])
                 if kept is not None:
                     backend.copy(twins.inputs[1], kept[chunk.rows, :])
                 if gatherer and sums:
@@ -161,9 +183,8 @@ class InOrder:
         """Advances the rounded stream, from the inputs of the branch's last matrix."""
         backend, run = self._backend, BlockRun(self._backend, self._rounded, place.prefix)
         for chunk in self._chunks:
-            with backend.scope():
+            with place.streams[1].changing(chunk.rows) as x:
                 outputs = run.project(inputs[chunk.rows, :], name.split(".")[-2])
-                x = place.streams[1][chunk.rows, :]
                 backend.scale_add(outputs, place.branch.output_factor, x, x)
 
     def _through_dense(self, place: _Place) -> None:
@@ -197,11 +218,10 @@ class InOrder:
         with self._rounded.holding(k for k in names if self._model.spec(k).expert is None):
             self._advance(self._backend, self._rounded, place, whole)
 
-    def _through_sublayer(self, index: int, sublayer: Sublayer, x: Pair) -> None:
+    def _through_sublayer(self, index: int, sublayer: Sublayer, x: _Streams) -> None:
         layer = self._model.architecture.layer_name(index)
         with self._rounded.holding([f"{layer}.{sublayer.norm}.weight"]):
-            every = slice(0, self._inputs.size)
-            before = halves(self._joined(x, every)) if sublayer.branches[1:] else x
+            before = self._copied(x) if sublayer.branches[1:] else x
             for branch in sublayer.branches:
                 place = _Place(index, sublayer, branch, f"{layer}.{branch.name}", before, x)
                 has_experts = isinstance(branch.block, Experts)
@@ -212,15 +232,17 @@ class InOrder:
         """Counts them as they are done, and then does the head. It needs the rounded embedding."""
         backend, architecture = self._backend, self._model.architecture
         with backend.scope():
-            ids = backend.upload(self._inputs.reshape(-1, 1))
-            x = halves(backend.empty(2 * self._inputs.size, architecture.width))
+            ids, x = backend.upload(self._inputs.reshape(-1, 1)), self._new_streams()
             for weights, stream in zip((self._master, self._rounded), x, strict=True):
                 backend.expect(weights.model.shapes(self._chunks[0].stop))
                 with weights.holding([architecture.embedding]):
-                    LanguageModel(weights).embed(backend, ids, stream)
+                    for chunk in self._chunks:
+                        with stream.changing(chunk.rows) as own:
+                            LanguageModel(weights).embed(backend, ids[chunk.rows, :], own)
             for index, layer in enumerate(architecture.layers):
                 with self._master.holding_layer(index, stacked=False):
                     for sublayer in layer:
                         self._through_sublayer(index, sublayer, x)
                 yield index + 1
-            gather_head(self._master, x[0], self._chunks, self._gathering())
+            last = x[0].get(slice(0, self._inputs.size))
+            gather_head(self._master, last, self._chunks, self._gathering())

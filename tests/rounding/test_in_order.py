@@ -17,6 +17,7 @@ from dtypesweep.rounding.calibrator import Calibrator
 from dtypesweep.rounding.correction import Correction, ErrorSums
 from dtypesweep.rounding.hessians import Gatherer
 from dtypesweep.rounding.saved_work import SavedMatrices, SavedWork
+from dtypesweep.rounding.streams import HostStream, Stream
 from dtypesweep.spec.types import PRESETS
 from tests.helpers import MAMBA, TEXT, workload_of
 from tests.hybrids import save_hybrid
@@ -98,6 +99,24 @@ def test_each_matrix_is_fitted_on_the_inputs_that_the_finished_model_gives_it(
         expected = masters.get(name) if is_of_experts else x
         if expected is not None:
             np.testing.assert_allclose(fitted_on[name], expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["falcon-tied", "qwen-next"])
+def test_streams_that_wait_on_the_host_give_the_same_matrices(name, backend, tmp_path, monkeypatch):
+    workload = workload_of(save_hybrid(name, tmp_path), fit="gptq")
+    monkeypatch.setattr("dtypesweep.rounding.retries._MOST_TRIES", 1)
+
+    def codes(kind):
+        monkeypatch.setattr("dtypesweep.rounding.in_order.Stream", kind)
+        with open_named(backend) as device:
+            device.chunk_tokens, calibrator = 128, Calibrator(device, workload)
+            calibrator.inputs = np.arange(256, dtype="i4").reshape(4, 64)
+            saved = SavedMatrices(SavedWork(tmp_path / kind.__name__, None), None)
+            model = calibrator.round_in_order(workload.recipe.model("int3"), saved)
+        return {k: model.matrix(k).rounded.packed.tobytes() for k in model.needing_calibration}
+
+    assert len(on_the_backend := codes(Stream)) > 10
+    assert codes(HostStream) == on_the_backend
 
 
 def test_a_file_beats_the_sweeps_gptq_on_the_same_text(backend, tmp_path, monkeypatch):
