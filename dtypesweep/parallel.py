@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -55,13 +56,29 @@ def _pool(process_id: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(core_count(), _MOST_THREADS), _THREAD_NAME)
 
 
+def thread_stream(
+    work: Callable[[Item], Result], items: Sequence[Item], ahead: int = 2 * _MOST_THREADS
+) -> Iterator[Result]:
+    """Gives the results in order, and works on only so many beyond the one that it has given."""
+    if threading.current_thread().name.startswith(_THREAD_NAME) or len(items) < 2:
+        yield from map(work, items)
+        return
+    started = deque[Future[Result]]()
+    try:
+        for item in items:
+            # A copy of the caller's context takes a thread's warnings to the caller's report.
+            started.append(_pool(os.getpid()).submit(contextvars.copy_context().run, work, item))
+            if len(started) > ahead:
+                yield started.popleft().result()
+        while started:
+            yield started.popleft().result()
+    finally:
+        for unwanted in started:
+            unwanted.cancel()
+
+
 def thread_map(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    nested = threading.current_thread().name.startswith(_THREAD_NAME)
-    if nested or len(items) < 2:
-        return [work(item) for item in items]
-    # A copy of the caller's context takes a thread's warnings to the caller's report.
-    context = contextvars.copy_context()
-    return list(_pool(os.getpid()).map(lambda item: context.copy().run(work, item), items))
+    return [*thread_stream(work, items, len(items))]
 
 
 @contextmanager

@@ -41,14 +41,17 @@ def pack(codes: Array, bits: int) -> Array:
 def unpack(stream: Array, bits: int, count: int, code_type: np.dtype[Any]) -> Array:
     if bits % 8 == 0:
         return stream[: count * bits // 8].view(code_type)
-    if bits > 8:
-        each_bit = np.unpackbits(stream, count=count * bits, bitorder="little").reshape(-1, bits)
-        return np.packbits(each_bit, axis=1, bitorder="little").view(code_type)[:, 0]
     word_count = -(-count // _CODES_PER_WORD)
     # Overlapping 8-byte reads; the masks drop what belongs to the next word.
     source = np.zeros(word_count * bits + 8, np.uint8)
     used = -(-count * bits // 8)
     source[:used] = stream[:used]
+    if bits > 8:
+        codes = np.empty((word_count, _CODES_PER_WORD), "<u2")
+        for place in range(_CODES_PER_WORD):
+            byte, shift = divmod(place * bits, 8)
+            codes[:, place] = np.ndarray(word_count, "<u4", source.data, byte, (bits,)) >> shift
+        return (codes.ravel()[:count] & (1 << bits) - 1).view(code_type)
     words: Array = np.ndarray(word_count, "<u8", source.data, strides=(bits,)).copy()
     for lower, upper, gap in reversed(_merges(bits)):
         words = (words & lower) | ((words & upper) << gap)

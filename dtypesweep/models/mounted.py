@@ -83,6 +83,20 @@ class MountedWeights:
                     self._origins.pop(id(self.matrices.pop(name, None)), None)
 
     @contextmanager
+    def borrowing(self, other: "MountedWeights") -> Iterator[None]:
+        """Uses each matrix that another model of this master has mounted, and stores alike."""
+        ours, theirs = self.model.storages, other.model.storages
+        alike = [name for name in other.matrices if ours[name] == theirs[name]]
+        for name in alike:
+            self.matrices[name] = matrix = other.matrices[name]
+            self._origins[id(matrix)] = other.origin(matrix)
+        try:
+            yield
+        finally:
+            for name in alike:
+                del self._origins[id(self.matrices.pop(name))]
+
+    @contextmanager
     def holding_layer(self, index: int, stacked: bool = True) -> Iterator[None]:
         """Experts are left to be mounted as tokens need them, unless `stacked` and they fit."""
         if self.stacks:

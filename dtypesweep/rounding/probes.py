@@ -1,7 +1,7 @@
 """Measures the KL that comes of rounding some matrices coarsely, and leaving the rest as they are.
 
 Up to its first rounded layer a probe is the master, so it starts there from the master's stream.
-Probes go through the layers together, so that each layer is mounted once for most of them, and the
+Probes go through the layers together, so that each layer is mounted once for them all, and the
 master's logits are worked out once.
 """
 
@@ -82,15 +82,17 @@ def _through_layers(
                 started.append(run)
 
     def advance(network: LanguageModel, index: int, runs: list[_Run]) -> None:
-        with network.weights.holding_layer(index):
-            for run, chunk in itertools.product(runs, chunks):
-                network.run_layer(index, chunk, run.x[chunk.rows, :])
+        for run, chunk in itertools.product(runs, chunks):
+            network.run_layer(index, chunk, run.x[chunk.rows, :])
 
     for index in range(architecture.depth):
         start(differing := [run for run in probes if index in run.layers])
-        advance(master.network, index, [run for run in started if run not in differing])
-        for run in differing:
-            advance(run.network, index, [run])
+        with master.network.weights.holding_layer(index):
+            advance(master.network, index, [run for run in started if run not in differing])
+            for run in differing:
+                own = run.network.weights
+                with own.borrowing(master.network.weights), own.holding_layer(index):
+                    advance(run.network, index, [run])
         on_layer()
     start(probes)
     with master.network.weights.holding([architecture.final_norm]):

@@ -15,6 +15,10 @@ from dtypesweep.backends import cache
 from dtypesweep.errors import InputError
 from dtypesweep.formats.codec import Encoded, arrays_of, encoded_from
 from dtypesweep.formats.storage import Storage
+from dtypesweep.parallel import thread_map
+
+# A matrix is saved in pieces, so that threads can share the reading and the checksums.
+_PIECE_BYTES = 4 << 20
 
 
 class NoSavedWork:
@@ -86,16 +90,29 @@ class SavedMatrices:
         shutil.rmtree(self._work.folder, ignore_errors=True)
         self._whole.clear()
 
+    def _recall(self, key: tuple[str, Storage]) -> dict[str, Array] | None:
+        if (first := self._work.recall_arrays((key, 0))) is None:
+            return None
+        later = [(key, number) for number in range(1, first["pieces"].item())]
+        pieces = [first, *filter(None, thread_map(self._work.recall_arrays, later))]
+        if len(pieces) <= len(later):
+            return None
+        return {name: np.concatenate([piece[name] for piece in pieces]) for name in first}
+
     def __contains__(self, key: tuple[str, Storage]) -> bool:
-        if key not in self._whole and self._work.recall_arrays(key) is not None:
+        if key not in self._whole and self._recall(key) is not None:
             self._whole.add(key)
         return key in self._whole
 
     def put(self, key: tuple[str, Storage], value: Encoded) -> None:
-        self._work.keep_arrays(key, arrays_of(value))
+        count = -(-value.nbytes // _PIECE_BYTES)
+        arrays = arrays_of(value) | {"pieces": np.array(count)}
+        split = {name: np.array_split(np.atleast_1d(arrays[name]), count) for name in arrays}
+        for number in range(count):
+            self._work.keep_arrays((key, number), {name: split[name][number] for name in split})
         self._whole.add(key)
 
     def get(self, key: tuple[str, Storage]) -> Encoded:
-        if (arrays := self._work.recall_arrays(key)) is None:
+        if (arrays := self._recall(key)) is None:
             raise InputError(f"{self._work.folder} was changed during the run: run it again")
         return encoded_from(key[1], arrays)

@@ -1,7 +1,7 @@
 """A model's float32 master weights, which are read a block of rows at a time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from dtypesweep.arrays import Array
-from dtypesweep.parallel import LARGE_BLOCK_ELEMENTS, row_blocks, thread_map
+from dtypesweep.parallel import LARGE_BLOCK_ELEMENTS, row_blocks, thread_map, thread_stream
 from dtypesweep.spec.architecture import Architecture
 from dtypesweep.spec.seeded import Numbers
 from dtypesweep.spec.tensors import HEAD, TensorSpec
@@ -94,11 +94,28 @@ class MasterTensor:
             values[block] = self._reader(slice(start + block.start, start + block.stop))
             return values[block].min(), values[block].max()
 
-        ends = np.array(thread_map(fill, blocks))
+        self._note_rows(start, stop, np.array(thread_map(fill, blocks)))
+        return values
+
+    def stream(self) -> Iterator[tuple[slice, Array]]:
+        """Gives every block of rows in order, while threads read those that follow."""
+        if self._keep:
+            yield slice(0, self.shape[0]), self.read()
+            return
+
+        def read_block(block: slice) -> tuple[slice, Array, Array]:
+            values = self._reader(block)
+            return block, values, np.array([values.min(), values.max()])
+
+        blocks = row_blocks(*self.shape, LARGE_BLOCK_ELEMENTS)
+        for block, values, ends in thread_stream(read_block, blocks):
+            self._note_rows(block.start, block.stop, ends)
+            yield block, values
+
+    def _note_rows(self, start: int, stop: int, ends: Array) -> None:
         if start <= self._rows_seen < stop:
             self._low, self._high = ends.min(initial=self._low), ends.max(initial=self._high)
             self._rows_seen = stop
-        return values
 
     def _derived(self, **vectors: Array) -> "MasterTensor":
         derivation = Derivation(self, **vectors)
@@ -138,8 +155,8 @@ class MasterTensor:
     @property
     def extremes(self) -> tuple[float, float]:
         if not self.knows_extremes:
-            for rows in row_blocks(*self.shape, 12 * LARGE_BLOCK_ELEMENTS):
-                self.read(rows)
+            for _ in self.stream():
+                pass
         return float(self._low), float(self._high)
 
 

@@ -4,13 +4,15 @@ import errno
 import os
 import signal
 
+import numpy as np
 import pytest
 
-from dtypesweep import InputError, quantize
+from dtypesweep import InputError, decode, encode, quantize
 from dtypesweep.backends import cache
 from dtypesweep.commands.outcome import Interrupted
 from dtypesweep.commands.quantize.quantizer import Quantizer
-from dtypesweep.rounding.saved_work import SavedMatrices
+from dtypesweep.formats.codec import storage_of
+from dtypesweep.rounding.saved_work import SavedMatrices, SavedWork
 from tests.helpers import CHECKPOINTS, copy_checkpoint, edit_tensors, python
 from tests.hybrids import HYBRIDS, save_random
 
@@ -151,3 +153,18 @@ def test_a_full_disk_is_an_error_that_keeps_finished_files_and_work(monkeypatch,
     monkeypatch.setattr(cache, "store_in", fill_up)
     with pytest.raises(InputError, match=r"cannot save work in .*No space left"):
         quantize(MODEL, tmp_path / "other.gguf", **OPTIONS)
+
+
+def test_a_matrix_in_pieces_comes_back_whole_or_not_at_all(tmp_path, monkeypatch):
+    monkeypatch.setattr("dtypesweep.rounding.saved_work._PIECE_BYTES", 100)
+    matrix = encode(np.random.default_rng(0).standard_normal((5, 256)), "nvfp4")
+    work, key = SavedWork(tmp_path, None), ("name", storage_of(matrix))
+    SavedMatrices(work, None).put(key, matrix)
+    np.testing.assert_array_equal(decode(SavedMatrices(work, None).get(key)), decode(matrix))
+    pieces = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert len(pieces) == 8
+    for path in pieces:
+        path.rename(aside := tmp_path / "aside")
+        assert key not in SavedMatrices(work, None)
+        aside.rename(path)
+    assert key in SavedMatrices(work, None)

@@ -45,14 +45,15 @@ def test_names_take_any_case_spaces_and_aliases():
     assert [dtype.name for dtype in chosen] == ["float16", "bfloat16", "fp8e4m3", "float32"]
 
 
-@pytest.mark.parametrize("bits", [1, 2, 3, 4, 5, 6])
+@pytest.mark.parametrize("bits", [1, 2, 3, 4, 5, 6, 9, 12, 15])
 @pytest.mark.parametrize("count", [1, 7, 8, 9, 111])
 def test_codes_are_one_little_endian_bit_stream(bits, count):
-    codes = np.random.default_rng(count).integers(0, 1 << bits, count, np.uint8)
+    code_type = np.min_scalar_type((1 << bits) - 1)
+    codes = np.random.default_rng(count).integers(0, 1 << bits, count, code_type)
     number = sum(int(code) << bits * i for i, code in enumerate(codes))
     stream = pack(codes, bits)
     assert stream.tobytes() == number.to_bytes(-(-count * bits // 8), "little")
-    assert unpack(stream, bits, count, np.dtype("u1")).tolist() == codes.tolist()
+    assert unpack(stream, bits, count, code_type).tolist() == codes.tolist()
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8, 16])

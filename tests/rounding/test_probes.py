@@ -1,5 +1,7 @@
 """Probes that share their work measure what whole runs of their own would."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 
@@ -34,6 +36,17 @@ def test_each_probe_gives_the_kl_of_its_own_model(backend, monkeypatch, tmp_path
             expected = metrics.window_mean(runner.run(model).scores["kl"])[0]
             assert kl == pytest.approx(expected, rel=1e-9, abs=1e-14), names[0]
     assert len(groups) > 5 and max(found) > 1e-6
+
+
+def test_a_layers_matrix_is_mounted_once_as_it_is_and_once_rounded(monkeypatch):
+    workload, mounted = workload_of(MAMBA, batch=3, seq_len=9), Counter()
+    master = workload.master
+    groups = probes.probe_groups(master, master.matrices)
+    with open_named("cpu") as backend:
+        mount = backend.mount
+        monkeypatch.setattr(backend, "mount", lambda k: mounted.update([k.master.name]) or mount(k))
+        probes.probe(backend, master, workload.inputs, groups, no_progress, NoSavedWork())
+    assert {count for name, count in mounted.items() if ".layers." in name} == {2}
 
 
 @pytest.mark.parametrize(("groups", "windows"), [(1, 16), (16, 16), (32, 8), (57, 4), (500, 4)])

@@ -67,8 +67,12 @@ class Masters:
         if source in self._read_ahead:
             self._runtime.put(out.address, self._read_ahead.pop(source))
             return
-        for block in row_blocks(*source.shape, _UPLOAD_ELEMENTS):
-            self._runtime.put(out[block, :].address, source.read(block))
+        if isinstance(source, MasterTensor):
+            blocks = source.stream()
+        else:
+            blocks = ((k, source.read(k)) for k in row_blocks(*source.shape, _UPLOAD_ELEMENTS))
+        for rows, values in blocks:
+            self._runtime.put(out[rows, :].address, values)
 
     def fetch(self, source: MatrixSource) -> DeviceTensor:
         """It is good until the scope ends or more memory is taken, which may drop what is kept."""

@@ -75,8 +75,8 @@ def _joined(parts: list[tuple[Encoded, Array]]) -> Encoded:
     )
 
 
-def _write_matrices(writer: gguf.GGUFWriter, parts: list[tuple[Encoded, Array]]) -> None:
-    """Writes these rows of each matrix as one tensor."""
+def _tensor_pieces(parts: list[tuple[Encoded, Array]]) -> list[Array]:
+    """Gives the bytes of one tensor that has these rows of each matrix."""
     first, rows = parts[0]
     at_once = max(1, _WEIGHTS_AT_ONCE // first.shape[1])
     if len(rows) > at_once:
@@ -85,8 +85,11 @@ def _write_matrices(writer: gguf.GGUFWriter, parts: list[tuple[Encoded, Array]])
         ]
     else:
         pieces = [parts[span] for span in spans(len(parts), at_once // len(rows))]
-    blocks = thread_map(lambda piece: ggml_bytes(_joined(piece)), pieces)
-    writer.write_tensor_data(np.concatenate(blocks))
+    return thread_map(lambda piece: ggml_bytes(_joined(piece)), pieces)
+
+
+def _write_tensor(writer: gguf.GGUFWriter, pieces: list[Array]) -> None:
+    writer.write_tensor_data(np.concatenate(pieces))
 
 
 def _in_whole_blocks(storage: Storage, columns: int) -> Storage:
@@ -247,8 +250,8 @@ class GgufWriter(Writer):
                 if names[0] in self._deciders:
                     sources = [self._tensors[name] for name in names]
                     matrices = encode(sources, self._storage(tensor, storages))
-                    start(partial(_write_matrices, writer, [*zip(matrices, rows, strict=True)]))
+                    pieces = _tensor_pieces([*zip(matrices, rows, strict=True)])
                 else:
-                    values = np.concatenate([*map(self._unswept, names, rows)])
-                    start(partial(writer.write_tensor_data, values))
+                    pieces = [*map(self._unswept, names, rows)]
+                start(partial(_write_tensor, writer, pieces))
         return writer.format_shard_names(path)
