@@ -114,6 +114,10 @@ class GenericBackend(GenericOperators[T, M]):
         """Gives the same device, with another of `kernel_sets` or with FASTEST."""
         return cast(Backend, self)
 
+    def with_coarse_linears(self) -> "Backend":
+        """Gives the same device, whose linears may round both operands to 11 bits, for speed."""
+        return cast(Backend, self)
+
     def suited_to(self, work: float) -> "Backend":
         """Gives the same device, with the kernels that suit so many multiply-adds."""
         return cast(Backend, self)

@@ -32,6 +32,8 @@ class LinearShape:
     conv_taps: int = 0
     # Of `linear_by_expert`, whose `tokens` are pairs.
     experts: int = 0
+    # As `Backend.with_coarse_linears` runs it.
+    is_coarse: bool = False
 
 
 @dataclass(frozen=True)

@@ -19,11 +19,6 @@ def _merges(bits: int) -> list[tuple[np.uint64, np.uint64, np.uint64]]:
     return steps
 
 
-def _padded(array: Array, multiple: int) -> Array:
-    short = -len(array) % multiple
-    return np.concatenate([array, np.zeros(short, np.uint8)]) if short else array
-
-
 def pack(codes: Array, bits: int) -> Array:
     flat = np.ascontiguousarray(codes).reshape(-1)
     if bits % 8 == 0:
@@ -31,9 +26,14 @@ def pack(codes: Array, bits: int) -> Array:
     if bits > 8:
         each_bit = np.unpackbits(flat.view(np.uint8), bitorder="little").reshape(-1, 16)
         return np.packbits(each_bit[:, :bits], bitorder="little")
-    words = _padded(flat, _CODES_PER_WORD).view("<u8")
+    words = np.append(flat, np.zeros(-len(flat) % _CODES_PER_WORD, np.uint8)).view("<u8")
+    # In place, since fresh memory costs more than the arithmetic.
+    moved = np.empty_like(words)
     for lower, upper, gap in _merges(bits):
-        words = (words & lower) | ((words >> gap) & upper)
+        np.right_shift(words, gap, moved)
+        moved &= upper
+        words &= lower
+        words |= moved
     stream = np.ndarray(len(words), f"V{bits}", words.data, strides=(8,)).copy()
     return stream.view(np.uint8)[: -(-len(flat) * bits // 8)]
 
@@ -53,6 +53,10 @@ def unpack(stream: Array, bits: int, count: int, code_type: np.dtype[Any]) -> Ar
             codes[:, place] = np.ndarray(word_count, "<u4", source.data, byte, (bits,)) >> shift
         return (codes.ravel()[:count] & (1 << bits) - 1).view(code_type)
     words: Array = np.ndarray(word_count, "<u8", source.data, strides=(bits,)).copy()
+    moved = np.empty_like(words)
     for lower, upper, gap in reversed(_merges(bits)):
-        words = (words & lower) | ((words & upper) << gap)
+        np.bitwise_and(words, upper, moved)
+        moved <<= gap
+        words &= lower
+        words |= moved
     return words.view(np.uint8)[:count]

@@ -55,7 +55,8 @@ class Calibrator:
         saved: NoSavedWork | None = None,
         keeps: bool = False,
     ) -> None:
-        self._backend, self._workload, self._master = backend, workload, workload.master
+        self._backend = backend.with_coarse_linears()
+        self._workload, self._master = workload, workload.master
         self._on_progress, self._saved, self._keeps = on_progress, saved or NoSavedWork(), keeps
         self._kept: list[Hessians] = []
         # A tied embedding is rounded first, but its Hessian takes a pass through every layer.

@@ -17,7 +17,12 @@ typedef Words<4> FragmentPair;
 
 #include "vendors/VENDOR/matrix_cores.h"
 
+#ifdef COARSE
+// Only the leading terms are multiplied, which hold 11 bits.
+constexpr int INPUT_TERMS = 1;
+#else
 constexpr int INPUT_TERMS = HALF_TERMS ? 2 : 3;
+#endif
 // The FragmentPairs of one term of a slice, for a tile of tokens.
 constexpr int TILE_SLOTS = TILE_TOKENS * 4;
 // A lane's sums in a tile lie in the quarters of its columns that have its fragments' numbers.

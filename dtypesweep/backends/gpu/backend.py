@@ -6,7 +6,7 @@ import math
 import platform
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import cast
 
 import numpy as np
@@ -53,7 +53,7 @@ from dtypesweep.backends.operators import (
     Scan,
     StateRounding,
 )
-from dtypesweep.backends.shapes import Shape
+from dtypesweep.backends.shapes import LinearShape, Shape
 from dtypesweep.backends.source import sources_digest
 from dtypesweep.backends.vendors import FASTEST
 from dtypesweep.errors import InputError
@@ -98,6 +98,7 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
     chunk_tokens = 4096
     logit_elements = 1 << 26
     makes_weights = True
+    _has_coarse_linears = False
 
     def __init__(self, driver: Driver, device: Device, kernels: str | None, gpus: int) -> None:
         self.device = device
@@ -130,7 +131,7 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
             self._owned = owned.pop_all()
         self._launch = self.runtime.launch
         self._encoder = DeviceEncoder(self.runtime, self._masters, device.processors)
-        self.calibration = DeviceCalibration(self.runtime, self._masters, self.kernels)
+        self.calibration = self._calibration()
 
     @property
     def kernels(self) -> str:
@@ -138,12 +139,20 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
 
     @property
     def _linears(self) -> Linears:
-        return Linears(self.runtime, self.device, self._kernels)
+        return Linears(self.runtime, self.device, self._kernels, self._has_coarse_linears)
+
+    def _calibration(self) -> DeviceCalibration:
+        return DeviceCalibration(self.runtime, self._masters, self.device.target, self.kernels)
 
     def with_kernels(self, kernels: str) -> Backend:
         twin = copy.copy(self)
         twin._kernels = kernels
-        twin.calibration = DeviceCalibration(self.runtime, self._masters, twin.kernels)
+        twin.calibration = twin._calibration()
+        return cast(Backend, twin)
+
+    def with_coarse_linears(self) -> Backend:
+        twin = copy.copy(self)
+        twin._has_coarse_linears = True
         return cast(Backend, twin)
 
     def close(self) -> None:
@@ -160,6 +169,8 @@ class GpuBackend(GenericBackend[DeviceTensor, DeviceMatrix]):
 
     def expect(self, shapes: Iterable[Shape]) -> None:
         device = self.device
+        if self._has_coarse_linears:
+            shapes = (replace(k, is_coarse=True) if type(k) is LinearShape else k for k in shapes)
         for program in programs_for(shapes, device.target, device.processors, self._kernels):
             self.runtime.expect(program)
 

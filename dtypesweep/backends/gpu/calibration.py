@@ -9,6 +9,7 @@ import numpy as np
 from dtypesweep.arrays import Array
 from dtypesweep.backends.calibration import SPAN, Batch, Columns, GenericCalibrationOperators
 from dtypesweep.backends.gpu import plans
+from dtypesweep.backends.gpu.driver import Target
 from dtypesweep.backends.gpu.layout import (
     WARP,
     BatchOperand,
@@ -41,6 +42,7 @@ def _operand(batch: DeviceBatch | None) -> BatchOperand:
 class DeviceCalibration(GenericCalibrationOperators[DeviceTensor]):
     runtime: Runtime
     masters: Masters
+    target: Target
     kernels: str
 
     def hold(self, source: MatrixSource) -> None:
@@ -78,7 +80,7 @@ class DeviceCalibration(GenericCalibrationOperators[DeviceTensor]):
     def _rounded_operand(self, x: DeviceTensor) -> ctypes.c_void_p:
         panels = ceil_div(x.shape[0], _SLICE_TOKENS) * ceil_div(x.shape[1], _GRAM_SIDE)
         rounded = self.runtime.pointer(panels * 2 * _SLICE_TOKENS * _GRAM_SIDE)
-        plan = Plan(plans.COARSE_GRAM, 2 * panels, 256)
+        plan = Plan(plans.coarse_gram(self.target).program, 2 * panels, 256)
         self.runtime.launch(plan, x, *x.shape, rounded, kernel="round_operand")
         return rounded
 
@@ -90,7 +92,7 @@ class DeviceCalibration(GenericCalibrationOperators[DeviceTensor]):
         with self.runtime.memory.scope():
             first = self._rounded_operand(left)
             second = first if left is right else self._rounded_operand(right)
-            plan = Plan(plans.COARSE_GRAM, blocks, 256)
+            plan = plans.coarse_gram(self.target, blocks)
             self.runtime.launch(plan, first, second, out, left.shape[0], *out.shape)
 
     def factor_rows(self, squares: DeviceBatch, count: int, least_pivot: float) -> None:

@@ -47,6 +47,10 @@ class Target:
         return "matrix" if self.matrix_cores else "portable"
 
     @property
+    def has_wmma(self) -> bool:
+        return str(self.matrix_cores).startswith("wmma")
+
+    @property
     def multiplies_float16(self) -> bool:
         """CDNA 2's matrix cores flush subnormals to zero, which float16's range cannot spare."""
         return self.matrix_cores is not None and not self.name.startswith("gfx90a")

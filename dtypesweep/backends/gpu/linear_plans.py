@@ -53,6 +53,8 @@ class Product:
     tokens: int
     conv_taps: int = 0
     experts: int = 0
+    # Whether 11 bits of each operand would do.
+    is_coarse: bool = False
 
     @property
     def tokens_per_matrix(self) -> int:
@@ -176,23 +178,28 @@ def _matrix_shape(product: Product, terms: WeightTerms, target: Target) -> tuple
     """Gives a wave's tiles of rows, and the blocks that a processor has registers for."""
     storage, few = product.tiling.storage, _matrix_block_tokens(product) == _FEW_TOKENS
     # A lane of WMMA holds two or four times the operands, and has registers for one tile of rows.
-    most_tiles = 1 if str(target.matrix_cores).startswith("wmma") else 2
+    most_tiles = 1 if target.has_wmma else 2
     if few and terms.count > 1:
         return 1, 2 if storage.dtype.bits <= 16 else 1
     if few:
         # Only the narrowest bare codes, with no offsets to hold, leave room for a second block.
         light = storage.dtype.bits <= 4 and not storage.element.has_offset
         return most_tiles, 2 if light and terms.form != "MULTIPLES" else 1
+    has_one_term = terms.count == 1 or terms.is_coarse
     # Two tiles leave no room for a second term, or for two offsets, beside the scales.
-    fits = terms.form == "LEVELS" or (terms.count == 1 and terms.summed_segments < 2)
+    fits = terms.form == "LEVELS" or (has_one_term and terms.summed_segments < 2)
     return most_tiles if fits else 1, 1
 
 
 def _matrix(product: Product, target: Target, processors: int) -> BlockPlan:
     terms, tokens = weight_terms(product.tiling.storage, target), _matrix_block_tokens(product)
+    # A bfloat16 term holds too few bits, and with few tokens the products are not what takes time.
+    if product.is_coarse and terms.in_float16 and tokens > _FEW_TOKENS and not product.experts:
+        terms = replace(terms, is_coarse=True)
     row_tiles, resident = _matrix_shape(product, terms, target)
     layout = {"BLOCK_TOKENS": tokens, "HALF_TERMS": int(terms.in_float16)}
     layout["SUMMED_SEGMENTS"] = terms.summed_segments
+    layout |= {"COARSE": 1} if terms.is_coarse else {}
     program = product.program(
         "linear_matrix",
         **layout,

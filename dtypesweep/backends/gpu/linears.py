@@ -29,13 +29,15 @@ class Linears:
     runtime: Runtime
     device: Device
     kernels: str
+    are_coarse: bool
 
     def _plan(self, product: Product) -> TokenPlan | BlockPlan:
         device = self.device
         return linear_plans.linear(product, self.kernels, device.target, device.processors)
 
     def multiply(self, x: DeviceTensor, matrix: DeviceMatrix, finish: Epilogue) -> None:
-        self._run(Product(matrix.tiling, x.shape[0]), x, matrix, finish, ExpertOperands())
+        product = Product(matrix.tiling, x.shape[0], is_coarse=self.are_coarse)
+        self._run(product, x, matrix, finish, ExpertOperands())
 
     def multiply_by_expert(
         self,

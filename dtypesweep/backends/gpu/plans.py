@@ -18,7 +18,6 @@ CHUNK = 32
 _CHUNKED_STATES = range(33, 257)
 # A scan on matrix cores, to the program that does the part of it that needs no state.
 PREPARED_BY = {"scan_chunks": "prepare_chunks", "delta_chunks": "prepare_delta"}
-COARSE_GRAM = Program.of("coarse_gram")
 _LANE_STATES = 4
 # Of one processor.
 _SIMDS = 4
@@ -41,6 +40,12 @@ class Plan:
 class SplitPlan(Plan):
     # This many blocks share each output, and a later kernel combines what they leave.
     splits: int = 1
+
+
+def coarse_gram(target: Target, blocks: int = 1) -> Plan:
+    # A wave with more outputs loads less for each, but WMMA's lanes lack the registers.
+    waves = 8 if target.has_wmma else 4
+    return Plan(Program.of("coarse_gram", WAVES=waves), blocks, waves * target.wave)
 
 
 def format_program(file: str, storage: Storage, **definitions: int | str) -> Program:

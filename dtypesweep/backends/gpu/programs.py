@@ -28,7 +28,8 @@ def _linear(shape: LinearShape, target: Target, processors: int, kernels: str) -
         return []
     tiling = Tiling(shape.storage, shape.rows, shape.columns)
     # A convolution of one tap is never fused.
-    product = Product(tiling, shape.tokens, shape.conv_taps * (shape.conv_taps > 1), shape.experts)
+    taps = shape.conv_taps * (shape.conv_taps > 1)
+    product = Product(tiling, shape.tokens, taps, shape.experts, shape.is_coarse)
     plan = linear_plans.linear(product, kernels, target, processors)
     if not isinstance(plan, BlockPlan):
         return [plan.program]
@@ -80,7 +81,7 @@ def programs_for(
             case AttentionShape(head_width, queries):
                 programs.append(plans.attention(head_width, queries, 1, 1, 1).program)
             case CoarseGramShape(own) if target.matrix_cores and (own or kernels) != "portable":
-                programs.append(plans.COARSE_GRAM)
+                programs.append(plans.coarse_gram(target).program)
             case str(name):
                 programs.append(Program.of(name))
     return list(dict.fromkeys(programs))

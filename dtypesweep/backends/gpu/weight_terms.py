@@ -22,10 +22,12 @@ class WeightTerms:
     in_float16: bool = False
     # The segments of a quarter whose offsets take a product of their own.
     summed_segments: int = 0
+    # Whether only the leading terms of the weights and the inputs are multiplied.
+    is_coarse: bool = False
 
     @property
     def input_terms(self) -> int:
-        return 2 if self.in_float16 else 3
+        return 1 if self.is_coarse else 2 if self.in_float16 else 3
 
     @property
     def products(self) -> int:

@@ -160,7 +160,8 @@ class Quantizer:
         formats = {name: [*map(job.writer.input_format, candidates[name])] for name in surveyed}
         errors = {name: surveyed[name].error_table(formats[name]) for name in surveyed}
         known = self._master, self._calibrator.inputs, self._costs, candidates, errors
-        damage = predict_damage(self._backend, *known, self._on_progress, self._saved)
+        backend = self._backend.with_coarse_linears()
+        damage = predict_damage(backend, *known, self._on_progress, self._saved)
         return [
             np.sum([damage[name] for name in group], 0)
             * np.power([*map(job.writer.decoding_time, storages)], _SLOWNESS_POWER)

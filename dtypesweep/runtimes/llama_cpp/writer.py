@@ -88,10 +88,6 @@ def _tensor_pieces(parts: list[tuple[Encoded, Array]]) -> list[Array]:
     return thread_map(lambda piece: ggml_bytes(_joined(piece)), pieces)
 
 
-def _write_tensor(writer: gguf.GGUFWriter, pieces: list[Array]) -> None:
-    writer.write_tensor_data(np.concatenate(pieces))
-
-
 def _in_whole_blocks(storage: Storage, columns: int) -> Storage:
     """Falls back for mxfp4 too, whose last block may be short in a sweep but not in a file."""
     storage = storage.for_columns(columns)
@@ -243,15 +239,25 @@ class GgufWriter(Writer):
     def write(self, path: Path, storages: Storages, encode: Encode) -> list[Path]:
         # The package logs a warning if it is given a limit that the file is within.
         part_bytes = _PART_BYTES if self.size(storages) > _PART_BYTES else 0
-        with self._writer(path, part_bytes) as writer, one_behind() as start:
+        with (
+            self._writer(path, part_bytes) as writer,
+            one_behind() as start_writing,
+            one_behind() as start_arranging,
+        ):
+
+            def write_pieces(pieces: list[Array]) -> None:
+                start_writing(lambda: writer.write_tensor_data(np.concatenate(pieces)))
+
+            def write_matrices(parts: list[tuple[Encoded, Array]]) -> None:
+                write_pieces(_tensor_pieces(parts))
+
             self._begin(writer, storages)
             for tensor in self._layout.values():
                 names, rows = zip(*tensor.parts, strict=True)
                 if names[0] in self._deciders:
                     sources = [self._tensors[name] for name in names]
                     matrices = encode(sources, self._storage(tensor, storages))
-                    pieces = _tensor_pieces([*zip(matrices, rows, strict=True)])
+                    start_arranging(partial(write_matrices, [*zip(matrices, rows, strict=True)]))
                 else:
-                    pieces = [*map(self._unswept, names, rows)]
-                start(partial(_write_tensor, writer, pieces))
+                    start_arranging(partial(write_pieces, [*map(self._unswept, names, rows)]))
         return writer.format_shard_names(path)

@@ -48,6 +48,9 @@ _LONG_PRODUCTS = ("matrix", 17), ("portable", 1), ("portable", 9), ("matrix", 33
 # (tokens, rows, columns) that lead a large device to every variant that published models use.
 _PUBLISHED = [(1, 8, 4096), (1, 65536, 4096), (16, 4096, 4096), (2048, 4096, 4096)]
 _PUBLISHED += [(1, 2048, columns) for columns in (2048, 4096)]
+_COARSE = "coarse_linear"
+# Each of two operands may be rounded to 11 bits.
+_COARSE_TOLERANCE = 2 * 2.0**-11
 
 
 def verify(
@@ -132,9 +135,28 @@ def run_linear(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output
     return [Output("out", backend.read(out), expected, each_row="range" in case.sizes)]
 
 
+def _coarse_cases(dtype: DType, first: bool) -> Iterator[Case]:
+    sizes = {"tokens": 65, "rows": 257, "columns": 300, "range": True}
+    if first:
+        yield dtype_case(_COARSE, dtype, "group:128", "portable", **sizes)
+    # Wider dtypes are multiplied in bfloat16 terms, which are never cut short.
+    if dtype.bits <= 16:
+        yield dtype_case(_COARSE, dtype, "group:128", "matrix", **sizes)
+
+
+def _run_coarse(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output]:
+    encoded, x, backend = encoded_of(case, arrays), arrays["x"], memory.backend
+    expected = reference.linear(x, reference_decode(encoded))
+    out = memory.output(*expected.shape)
+    backend.with_coarse_linears().linear(memory.input(x), backend.load(encoded), out)
+    return [Output("out", backend.read(out), expected, _COARSE_TOLERANCE, each_row=True)]
+
+
 def _linear_shapes(case: Case) -> list[Shape]:
     tokens, rows, columns = case.take("tokens rows columns")
-    return [LinearShape(case.storage, tokens, rows, columns, case.kernels)]
+    return [
+        LinearShape(case.storage, tokens, rows, columns, case.kernels, is_coarse=case.op == _COARSE)
+    ]
 
 
 def _published(storage: Storage) -> list[Shape]:
@@ -149,4 +171,13 @@ OPERATOR = Operator(
     dtype_cases=_cases,
     dtype_shapes=_published,
     case_shapes=_linear_shapes,
+)
+COARSE_LINEAR = Operator(
+    name=_COARSE,
+    make=make_linear,
+    run=_run_coarse,
+    dtype_cases=_coarse_cases,
+    rare_shapes=lambda storage: [LinearShape(storage, *_PUBLISHED[3], "matrix", is_coarse=True)],
+    case_shapes=_linear_shapes,
+    is_compiled=False,
 )

@@ -7,9 +7,9 @@
 #include "common/terms.h"
 #include "formats/elements.h"
 
-constexpr int THREADS = 256, SLICE_TOKENS = 4 * SLICE;
+constexpr int ROUNDING_THREADS = 256, SLICE_TOKENS = 4 * SLICE;
 // A block takes SIDE x SIDE outputs, and its waves stand in two columns.
-constexpr int SIDE = 128, WAVE_COLUMNS = SIDE / 2, WAVE_ROWS = SIDE * 2 * WAVE / THREADS;
+constexpr int SIDE = 128, WAVE_COLUMNS = SIDE / 2, WAVE_ROWS = SIDE * 2 / WAVES;
 constexpr int DOWN = WAVE_ROWS / MATRIX_CORE_ROWS, ACROSS = WAVE_COLUMNS / TILE_TOKENS;
 
 // A slice of SIDE columns. Those of a block's columns follow one another.
@@ -18,10 +18,11 @@ struct Panel {
 };
 
 // One thread a FragmentPair. What lies outside is zeros.
-KERNEL(THREADS, 1) round_operand(View x, int tokens, int columns, Panel* panels) {
+KERNEL(ROUNDING_THREADS, 1) round_operand(View x, int tokens, int columns, Panel* panels) {
   begin_kernel();
   const int slices = ceil_div(tokens, SLICE_TOKENS);
-  const int own = threadIdx.x / 4 + blockIdx.x % 2 * (THREADS / 4), quarter = threadIdx.x % 4;
+  const int own = threadIdx.x / 4 + blockIdx.x % 2 * (ROUNDING_THREADS / 4),
+            quarter = threadIdx.x % 4;
   const int panel = blockIdx.x / 2, column = panel / slices * SIDE + own;
   u32 codes[SLICE];
   UNROLL for (int i = 0; i < SLICE; ++i) {
@@ -37,7 +38,7 @@ KERNEL(THREADS, 1) round_operand(View x, int tokens, int columns, Panel* panels)
 }
 
 // Where left is right, `out` is symmetric, and a block below the diagonal serves its mirror image.
-KERNEL(THREADS, WAVE == 32 && WEIGHT_FRAGMENTS < 4 ? 2 : 1)
+KERNEL(WAVES* WAVE, 1)
 coarse_gram(const Panel* left, const Panel* right, View out, int tokens, int rows, int columns) {
   begin_kernel();
   const int block_row = blockIdx.x / ceil_div(columns, SIDE);
@@ -49,24 +50,38 @@ coarse_gram(const Panel* left, const Panel* right, View out, int tokens, int row
   const int first_column = threadIdx.x / WAVE % 2 * WAVE_COLUMNS;
   left += (i64)block_row * slices, right += (i64)block_column * slices;
 
-  float sums[DOWN][ACROSS][TILE_SUMS] = {};
-  NO_UNROLL for (int slice = 0; slice < slices; ++slice) {
-    FragmentPair weights[DOWN][WEIGHT_FRAGMENTS];
+  // Each operand of the next slice is fetched as soon as this slice's has been taken.
+  struct {
+    FragmentPair at[DOWN][WEIGHT_FRAGMENTS];
+  } next_left;
+  FragmentPair next_right[ACROSS][INPUT_FRAGMENTS];
+  auto fetch_left = [&](int slice) {
     UNROLL for (int i = 0; i < DOWN * WEIGHT_FRAGMENTS; ++i) {
       const int tile = i / WEIGHT_FRAGMENTS, fragment = i % WEIGHT_FRAGMENTS;
       const int row = first_row + tile * MATRIX_CORE_ROWS + weight_row(lane, fragment);
-      weights[tile][fragment] = left[slice].at[row][weight_quarter(lane, fragment)];
+      next_left.at[tile][fragment] = left[slice].at[row][weight_quarter(lane, fragment)];
     }
+  };
+  auto fetch_right = [&](int slice, int tile) {
+    const int column = first_column + tile * TILE_TOKENS + input_token(lane);
+    UNROLL for (int i = 0; i < INPUT_FRAGMENTS; ++i) {
+      next_right[tile][i] = right[slice].at[column][weight_quarter(lane, i)];
+    }
+  };
+  fetch_left(0);
+  UNROLL for (int tile = 0; tile < ACROSS; ++tile) fetch_right(0, tile);
+
+  float sums[DOWN][ACROSS][TILE_SUMS] = {};
+  NO_UNROLL for (int slice = 0; slice < slices; ++slice) {
+    const int following = smaller(slice + 1, slices - 1);
+    const auto weights = next_left;
+    fetch_left(following);
     UNROLL for (int tile = 0; tile < ACROSS; ++tile) {
-      const int column = first_column + tile * TILE_TOKENS + input_token(lane);
-      FragmentPair own[INPUT_FRAGMENTS];
-      UNROLL for (int i = 0; i < INPUT_FRAGMENTS; ++i) {
-        own[i] = right[slice].at[column][weight_quarter(lane, i)];
-      }
-      const Inputs inputs = arrange_inputs(own);
+      const Inputs inputs = arrange_inputs(next_right[tile]);
       UNROLL for (int i = 0; i < 2 * DOWN; ++i) {
-        multiply(weights[i % DOWN], inputs, i / DOWN, sums[i % DOWN][tile]);
+        multiply(weights.at[i % DOWN], inputs, i / DOWN, sums[i % DOWN][tile]);
       }
+      fetch_right(following, tile);
     }
   }
 
