@@ -63,6 +63,8 @@ class _Place:
 class InOrder:
     """Calls `round` for the matrices in `left`. After that, `model` must give them rounded."""
 
+    _room: Tensor
+
     def __init__(
         self,
         backend: Backend,
@@ -85,6 +87,13 @@ class InOrder:
         fit = 4 * count * tokens * architecture.width <= self._backend.spare_bytes
         kind, how = Stream if fit else HostStream, (self._backend, tokens, architecture.width)
         return kind(*how), kind(*how)
+
+    def _new_room(self) -> Tensor:
+        """Gives memory for the inputs of the widest matrix that fits beside two streams."""
+        tokens, width = self._inputs.size, self._model.architecture.width
+        most = self._backend.spare_bytes // (4 * tokens) - 2 * width
+        widths = (self._model.tensors[name].shape[1] for name in self._model.matrices)
+        return self._backend.empty(tokens, max((k for k in widths if k <= most), default=0))
 
     def _copied(self, streams: _Streams) -> _Streams:
         copies = self._new_streams()
@@ -188,7 +197,7 @@ class InOrder:
                 backend.scale_add(outputs, place.branch.output_factor, x, x)
 
     def _through_dense(self, place: _Place) -> None:
-        backend, earlier, tokens = self._backend, list[str](), self._inputs.size
+        backend, earlier = self._backend, list[str]()
         *first, last = self._input_sets(place)
         with ExitStack() as mounted:
             for takers in first:
@@ -198,9 +207,8 @@ class InOrder:
                 mounted.enter_context(self._rounded.holding(earlier))
             columns = self._model.tensors[last[0][0]].shape[1]
             # With its last inputs kept, the rounded branch need not run a second time.
-            with_streams = 4 * tokens * (columns + 2 * self._model.architecture.width)
-            can_keep = place.ends_in_a_matrix and with_streams <= backend.spare_bytes
-            kept = backend.empty(tokens, columns) if can_keep else None
+            can_keep = place.ends_in_a_matrix and columns <= self._room.shape[1]
+            kept = self._room[:, :columns] if can_keep else None
             with backend.scope():
                 self._fit(place, last, earlier, kept)
             mounted.enter_context(self._rounded.holding(self._names(place)))
@@ -233,6 +241,8 @@ class InOrder:
         backend, architecture = self._backend, self._model.architecture
         with backend.scope():
             ids, x = backend.upload(self._inputs.reshape(-1, 1)), self._new_streams()
+            # Every branch uses the same, since a host is slow to give fresh pages.
+            self._room = self._new_room()
             for weights, stream in zip((self._master, self._rounded), x, strict=True):
                 backend.expect(weights.model.shapes(self._chunks[0].stop))
                 with weights.holding([architecture.embedding]):
