@@ -154,9 +154,8 @@ def _run_coarse(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Outpu
 
 def _linear_shapes(case: Case) -> list[Shape]:
     tokens, rows, columns = case.take("tokens rows columns")
-    return [
-        LinearShape(case.storage, tokens, rows, columns, case.kernels, is_coarse=case.op == _COARSE)
-    ]
+    is_coarse = case.op == _COARSE
+    return [LinearShape(case.storage, tokens, rows, columns, case.kernels, is_coarse=is_coarse)]
 
 
 def _published(storage: Storage) -> list[Shape]:

@@ -7,7 +7,7 @@
 #include "common/terms.h"
 #include "formats/elements.h"
 
-constexpr int ROUNDING_THREADS = 256, SLICE_TOKENS = 4 * SLICE;
+constexpr int THREADS = WAVES * WAVE, ROUNDING_THREADS = 256, SLICE_TOKENS = 4 * SLICE;
 // A block takes SIDE x SIDE outputs, and its waves stand in two columns.
 constexpr int SIDE = 128, WAVE_COLUMNS = SIDE / 2, WAVE_ROWS = SIDE * 2 / WAVES;
 constexpr int DOWN = WAVE_ROWS / MATRIX_CORE_ROWS, ACROSS = WAVE_COLUMNS / TILE_TOKENS;
@@ -38,7 +38,7 @@ KERNEL(ROUNDING_THREADS, 1) round_operand(View x, int tokens, int columns, Panel
 }
 
 // Where left is right, `out` is symmetric, and a block below the diagonal serves its mirror image.
-KERNEL(WAVES* WAVE, 1)
+KERNEL(THREADS, 1)
 coarse_gram(const Panel* left, const Panel* right, View out, int tokens, int rows, int columns) {
   begin_kernel();
   const int block_row = blockIdx.x / ceil_div(columns, SIDE);
