@@ -22,12 +22,11 @@ from dtypesweep.backends.gpu.plans import Plan
 from dtypesweep.backends.gpu.runtime import Operand, Runtime
 from dtypesweep.backends.gpu.source import Program
 from dtypesweep.formats.codec import MatrixSource
-from dtypesweep.parallel import LARGE_BLOCK_ELEMENTS, row_blocks, thread_map
+from dtypesweep.parallel import thread_map
 from dtypesweep.spec.master import Derivation, MasterTensor
 from dtypesweep.spec.seeded import Numbers
 
 _SHARE_OF_FREE_MEMORY = 0.45
-_UPLOAD_ELEMENTS = 24 * LARGE_BLOCK_ELEMENTS
 # Matrices of up to this size are too small to share among the threads, so each reads one.
 _READ_WHOLE_ELEMENTS, _READ_AHEAD_ELEMENTS = 1 << 23, 1 << 27
 # Smaller matrices upload faster than they encode.
@@ -66,13 +65,12 @@ class Masters:
             self._read_ahead = dict(zip(now, arrays, strict=True))
         if source in self._read_ahead:
             self._runtime.put(out.address, self._read_ahead.pop(source))
-            return
-        if isinstance(source, MasterTensor):
-            blocks = source.stream()
+        elif isinstance(source, MasterTensor):
+            for rows, values in source.stream():
+                self._runtime.put(out[rows, :].address, values)
         else:
-            blocks = ((k, source.read(k)) for k in row_blocks(*source.shape, _UPLOAD_ELEMENTS))
-        for rows, values in blocks:
-            self._runtime.put(out[rows, :].address, values)
+            # Any other source is an array that the host holds already.
+            self._runtime.put(out.address, source.read(slice(None)))
 
     def fetch(self, source: MatrixSource) -> DeviceTensor:
         """It is good until the scope ends or more memory is taken, which may drop what is kept."""

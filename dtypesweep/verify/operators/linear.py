@@ -129,10 +129,13 @@ def run_linear(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output
     terms = arrays.get("bias"), arrays.get("residual")
     expected = reference.linear(x, reference_decode(encoded), *terms, relu)
     out = memory.output(*expected.shape)
-    matrix, backend = memory.backend.load(encoded), memory.backend
+    backend, tolerance = memory.backend, reference.TOLERANCE
+    if case.op == _COARSE:
+        backend, tolerance = backend.with_coarse_linears(), _COARSE_TOLERANCE
+    matrix = backend.load(encoded)
     bias, residual = map(memory.optional_input, terms)
     backend.linear(memory.input(x), matrix, out, bias, residual, relu)
-    return [Output("out", backend.read(out), expected, each_row="range" in case.sizes)]
+    return [Output("out", backend.read(out), expected, tolerance, each_row="range" in case.sizes)]
 
 
 def _coarse_cases(dtype: DType, first: bool) -> Iterator[Case]:
@@ -142,14 +145,6 @@ def _coarse_cases(dtype: DType, first: bool) -> Iterator[Case]:
     # Wider dtypes are multiplied in bfloat16 terms, which are never cut short.
     if dtype.bits <= 16:
         yield dtype_case(_COARSE, dtype, "group:128", "matrix", **sizes)
-
-
-def _run_coarse(memory: GuardedMemory, case: Case, arrays: Arrays) -> list[Output]:
-    encoded, x, backend = encoded_of(case, arrays), arrays["x"], memory.backend
-    expected = reference.linear(x, reference_decode(encoded))
-    out = memory.output(*expected.shape)
-    backend.with_coarse_linears().linear(memory.input(x), backend.load(encoded), out)
-    return [Output("out", backend.read(out), expected, _COARSE_TOLERANCE, each_row=True)]
 
 
 def _linear_shapes(case: Case) -> list[Shape]:
@@ -174,7 +169,7 @@ OPERATOR = Operator(
 COARSE_LINEAR = Operator(
     name=_COARSE,
     make=make_linear,
-    run=_run_coarse,
+    run=run_linear,
     dtype_cases=_coarse_cases,
     rare_shapes=lambda storage: [LinearShape(storage, *_PUBLISHED[3], "matrix", is_coarse=True)],
     case_shapes=_linear_shapes,
