@@ -80,20 +80,25 @@ class InOrder:
         schedule = Schedule.of(backend, master.architecture, len(inputs), inputs.shape[1], None)
         self._chunks = schedule.chunks
 
-    def _new_streams(self) -> _Streams:
-        architecture, tokens = self._model.architecture, self._inputs.size
+    @property
+    def _columns_beside_streams(self) -> int:
+        """Says how many more numbers there is memory for, for each token. It may be negative."""
+        architecture = self._model.architecture
         # Branches that run side by side need a second pair, for what they all start from.
         count = 4 if any(k.branches[1:] for layer in architecture.layers for k in layer) else 2
-        fit = 4 * count * tokens * architecture.width <= self._backend.spare_bytes
-        kind, how = Stream if fit else HostStream, (self._backend, tokens, architecture.width)
+        return self._backend.spare_bytes // (4 * self._inputs.size) - count * architecture.width
+
+    def _new_streams(self) -> _Streams:
+        kind = Stream if self._columns_beside_streams >= 0 else HostStream
+        how = self._backend, self._inputs.size, self._model.architecture.width
         return kind(*how), kind(*how)
 
     def _new_room(self) -> Tensor:
-        """Gives memory for the inputs of the widest matrix that fits beside two streams."""
-        tokens, width = self._inputs.size, self._model.architecture.width
-        most = self._backend.spare_bytes // (4 * tokens) - 2 * width
+        """Gives memory for the inputs of the widest matrix that fits beside the streams."""
+        most = self._columns_beside_streams
         widths = (self._model.tensors[name].shape[1] for name in self._model.matrices)
-        return self._backend.empty(tokens, max((k for k in widths if k <= most), default=0))
+        widest = max((width for width in widths if width <= most), default=0)
+        return self._backend.empty(self._inputs.size, widest)
 
     def _copied(self, streams: _Streams) -> _Streams:
         copies = self._new_streams()

@@ -16,6 +16,7 @@ from dtypesweep.models.stored import StoredModel
 from dtypesweep.rounding.calibrator import Calibrator
 from dtypesweep.rounding.correction import Correction, ErrorSums
 from dtypesweep.rounding.hessians import Gatherer
+from dtypesweep.rounding.in_order import InOrder
 from dtypesweep.rounding.saved_work import SavedMatrices, SavedWork
 from dtypesweep.rounding.streams import HostStream, Stream
 from dtypesweep.spec.types import PRESETS
@@ -117,6 +118,18 @@ def test_streams_that_wait_on_the_host_give_the_same_matrices(name, backend, tmp
 
     assert len(on_the_backend := codes(Stream)) > 10
     assert codes(HostStream) == on_the_backend
+
+
+@pytest.mark.parametrize(("name", "streams"), [("falcon-tied", 4), ("jamba", 2)])
+def test_kept_inputs_take_only_what_the_streams_leave(name, streams, tmp_path):
+    model = StoredModel.unrounded(workload_of(save_hybrid(name, tmp_path)).master)
+    widest = max(model.master.tensors[k].shape[1] for k in model.master.matrices)
+    tokens, kept = np.zeros((2, 64), "i4"), []
+    enough = 4 * tokens.size * (streams * model.master.architecture.width + widest)
+    with open_named("cpu") as backend:
+        for backend.spare_bytes in enough - 1, enough:
+            kept.append(InOrder(backend, model, tokens, (), None)._new_room().shape[1])
+    assert kept[0] < kept[1] == widest
 
 
 def test_a_file_beats_the_sweeps_gptq_on_the_same_text(backend, tmp_path, monkeypatch):
