@@ -157,7 +157,7 @@ def save_hybrid(name, folder):
     return save_random(*HYBRIDS[name], folder)
 
 
-def save_random(config, layers, folder, width=WIDTH):
+def save_random(config, layers, folder, width=WIDTH, vocabulary=512):
     """Its blocks all matter to its logits, and it has the tokenizer of the example."""
     kind, random = MODEL_TYPES[config["model_type"]], np.random.default_rng(0)
 
@@ -172,7 +172,7 @@ def save_random(config, layers, folder, width=WIDTH):
         return drawn * np.float32(spec.shape[-1] ** -0.5 if len(spec.shape) > 1 else 0.3)
 
     tied = config.get("tie_word_embeddings", False)
-    model = Architecture("", width, 512, tuple(map(layer, layers)), tied, names=kind.names)
+    model = Architecture("", width, vocabulary, tuple(map(layer, layers)), tied, names=kind.names)
     folder.mkdir(exist_ok=True)
     save_file({k: values(spec) for k, spec in model.tensors.items()}, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(SHARED_KEYS | config))

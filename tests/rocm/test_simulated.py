@@ -5,7 +5,7 @@ import json
 import pytest
 
 from dtypesweep import sweep
-from dtypesweep.spec.blocks import Experts, Routing
+from dtypesweep.spec.blocks import Experts, Mamba2, Routing
 from tests.helpers import CHECKPOINTS, DATA, TEXT, WITHOUT_MATRIX_CORES, python
 from tests.hipsim.launcher import ARCHES, CLANG_ARCHES, environment
 from tests.hybrids import GRANITE, STACKED, granite, save_hybrid, save_random
@@ -155,6 +155,18 @@ def test_a_model_larger_than_the_device_streams():
     full = simulated("gfx1100", *inputs, HIPSIM_MEMORY=500_000)
     assert (full.code, "SKIP" in full.out) == (1, False)
     assert "hipErrorOutOfMemory" in full.out
+
+
+def test_scoring_needs_room_for_only_two_heads(tmp_path):
+    width, vocabulary, layers = 128, 16387, [[{"mixer": Mamba2(inner=256, states=16, heads=2)}]]
+    model = save_random({"model_type": "mamba2"}, layers, tmp_path, width, vocabulary)
+    inputs = "--model", model, "--seq-len", 2, "--dtype", "float32,bfloat16"
+
+    def figures(heads):
+        report = on_rocm("gfx942", *inputs, HIPSIM_MEMORY=int(heads * 4 * width * vocabulary))
+        return [(row["weights_digest"], row["kl"]) for row in report["results"]]
+
+    assert figures(heads=2.3) == figures(heads=100)
 
 
 def test_experts_go_together_if_they_fit_and_else_one_at_a_time(tmp_path):

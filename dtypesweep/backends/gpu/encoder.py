@@ -7,6 +7,7 @@ import numpy as np
 
 from dtypesweep.arrays import Array
 from dtypesweep.backends.gpu import plans
+from dtypesweep.backends.gpu.driver import OutOfMemory
 from dtypesweep.backends.gpu.layout import (
     K_TILE,
     TILE_ROWS,
@@ -20,13 +21,16 @@ from dtypesweep.backends.gpu.layout import (
 from dtypesweep.backends.gpu.masters import Masters
 from dtypesweep.backends.gpu.plans import Plan
 from dtypesweep.backends.gpu.runtime import Runtime, over
-from dtypesweep.formats.codec import Encoded, Encoder, MatrixSource
+from dtypesweep.formats.codec import ArraySource, Encoded, Encoder, MatrixSource
 from dtypesweep.formats.digest import MatrixHash, hash_tensor_scale
 from dtypesweep.formats.scalings import BY_RANGE, Scales
 from dtypesweep.formats.storage import Storage
+from dtypesweep.parallel import row_blocks
 
 # Several words a thread, so that a small matrix goes round the same loops as a large one.
 _DIGEST_BLOCK_BYTES = 32 << 10
+# A matrix that does not fit beside its master is packed in about this many bands of rows.
+_BANDS = 32
 
 
 @dataclass(frozen=True)
@@ -55,8 +59,34 @@ class DeviceEncoder:
     def pack(
         self, source: MatrixSource, storage: Storage, importance: Array | None
     ) -> DeviceMatrix:
+        addresses = self._addresses(Tiling(storage, *source.shape))
+        try:
+            return self._pack_at(addresses, source, storage, importance)
+        except OutOfMemory:
+            if storage.scale:
+                raise
+        return self._pack_by_bands(addresses, source, storage)
+
+    def _pack_by_bands(
+        self, addresses: tuple[int, ...], source: MatrixSource, storage: Storage
+    ) -> DeviceMatrix:
+        """With no scales, each band of rows packs alone, so the whole master need not be here."""
+        (rows, columns), (codes, *unused) = source.shape, addresses
+        for band in row_blocks(rows, columns, rows * columns // _BANDS):
+            start = codes + Tiling(storage, band.start, columns).sizes[0]
+            own = ArraySource(source.read(band), source.name)
+            self._pack_at((start, *unused), own, storage, None)
+        return DeviceMatrix(Tiling(storage, rows, columns), addresses)
+
+    def _pack_at(
+        self,
+        addresses: tuple[int, ...],
+        source: MatrixSource,
+        storage: Storage,
+        importance: Array | None,
+    ) -> DeviceMatrix:
         runtime, tiling = self.runtime, Tiling(storage, *source.shape)
-        addresses, program = self._addresses(tiling), plans.encode(storage)
+        program = plans.encode(storage)
         each_run = over(program, tiling.tiles * TILE_ROWS * tiling.runs)
         with runtime.memory.scope():
             # It comes first, since a device that draws the weights finds their extremes too.
